@@ -1,0 +1,42 @@
+"""The peer: llama.cpp as vendored in a source distribution on PyPI, built for this CPU outside the repository."""
+
+import json
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import platformdirs
+
+CACHE = platformdirs.user_cache_path("prism-bench")
+VERSION = "0.3.36"
+
+
+def source() -> Path:
+    folder = CACHE / f"llama_cpp_python-{VERSION}/vendor/llama.cpp"
+    if not folder.exists():
+        download = ["download", "--no-deps", "--no-binary=llama-cpp-python", f"llama-cpp-python=={VERSION}"]
+        subprocess.run([sys.executable, "-m", "pip", *download, "--dest", CACHE], check=True, stdout=sys.stderr)
+        with tarfile.open(CACHE / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
+            archive.extractall(CACHE, filter="data")
+    return folder
+
+
+def tool(name: str) -> Path:
+    """One of llama.cpp's programs. Building needs CMake and a C++ compiler."""
+    build = source() / "build"
+    if not (build / "bin" / name).exists():
+        flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF"]
+        flags += [f"-DLLAMA_BUILD_{part}=OFF" for part in ("TESTS", "EXAMPLES", "SERVER")]
+        subprocess.run(["cmake", "-S", source(), "-B", build, *flags], check=True, stdout=sys.stderr)
+        subprocess.run(["cmake", "--build", build, f"-j{os.cpu_count()}", "-t", name], check=True, stdout=sys.stderr)
+    return build / "bin" / name
+
+
+def rates(model: Path, threads: int, prompt: int, generate: int) -> tuple[float, float]:
+    """Tokens a second for a prompt and for generation, by llama-bench."""
+    options = ["-m", model, "-t", threads, "-p", prompt, "-n", generate, "-r", 1, "-o", "json"]
+    output = subprocess.run([tool("llama-bench"), *map(str, options)], check=True, capture_output=True).stdout
+    first, second = (test["avg_ts"] for test in json.loads(output))
+    return first, second

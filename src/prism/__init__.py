@@ -1,0 +1,44 @@
+"""Language-model inference that a Python service can embed and trust."""
+
+from prism.actors.session import Session
+from prism.actors.stream import Stream
+from prism.actors.supervisor import Supervisor
+from prism.errors import (
+    ContextOverflow,
+    DeadlineExceeded,
+    ModelError,
+    Overloaded,
+    PrismError,
+    RejectedInput,
+    SessionBusy,
+    SessionFault,
+)
+from prism.messages import Message
+from prism.options import CallOptions, Sampling
+from prism.replies import Event, Info, Progress, ReasoningDelta, Reply, SessionStatus, Stats, Status, TextDelta
+
+__all__ = [
+    "CallOptions",
+    "ContextOverflow",
+    "DeadlineExceeded",
+    "Event",
+    "Info",
+    "Message",
+    "ModelError",
+    "Overloaded",
+    "PrismError",
+    "Progress",
+    "ReasoningDelta",
+    "RejectedInput",
+    "Reply",
+    "Sampling",
+    "Session",
+    "SessionBusy",
+    "SessionFault",
+    "SessionStatus",
+    "Stats",
+    "Status",
+    "Stream",
+    "Supervisor",
+    "TextDelta",
+]

@@ -1,0 +1,1 @@
+"""The supervisor and its sessions, which live in the host."""

@@ -1,0 +1,1 @@
+"""What runs in child processes: the fetcher, the loader and the inference actor."""

@@ -1,0 +1,45 @@
+"""Limit the time and memory of a chat template, which is code from the model file."""
+
+import resource
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from prism.errors import ModelError
+
+CPU_SECONDS = 5.0
+MEMORY_BYTES = 512 << 20
+_TICK = 0.004
+
+
+@contextmanager
+def bounded(pace: Callable[[], object]) -> Iterator[None]:
+    """Run a block under the limits, calling `pace` every few milliseconds so that it can be cancelled."""
+    limits, ends = resource.getrlimit(resource.RLIMIT_AS), time.thread_time() + CPU_SECONDS
+
+    def lift() -> None:
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+
+    def tick(*_: object) -> None:
+        try:
+            if time.thread_time() > ends:
+                raise ModelError(f"the model's chat template ran for more than {CPU_SECONDS:g} s")
+            pace()
+        except BaseException:
+            lift()  # the error may land anywhere, even in the clean-up below
+            raise
+        signal.setitimer(signal.ITIMER_REAL, _TICK)
+
+    with suppress(ValueError):  # the hard limit is lower already, or the system has no such limit
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MEMORY_BYTES, limits[1]))
+    signal.signal(signal.SIGALRM, tick)
+    signal.setitimer(signal.ITIMER_REAL, _TICK)
+    try:
+        yield
+    finally:
+        lift()

@@ -1,0 +1,22 @@
+"""The fetcher: a short-lived process that downloads and converts a model."""
+
+from prism.actors.child.naming import naming
+from prism.actors.child.startup import Host
+from prism.actors.protocol import Failed, Fetch, Fetched
+from prism.errors import PrismError
+from prism.weights.locate import locate
+
+
+def main() -> None:
+    host = Host()
+    request, _ = host.receive()
+    assert isinstance(request, Fetch)
+    try:
+        with naming(request.model):
+            host.send(Fetched(str(locate(request.model, request.cache_dir, host.send))))
+    except PrismError as error:
+        host.send(Failed.of(error))
+
+
+if __name__ == "__main__":
+    main()

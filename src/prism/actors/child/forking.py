@@ -1,0 +1,33 @@
+"""Fork the loader, so that the copy shares its weights and holds nothing else of it."""
+
+import ctypes
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+_PR_SET_NAME = 15
+
+
+def fork(name: str, work: Callable[[], None], keep: Iterable[int]) -> int:
+    """Run `work` in a child that has only the standard descriptors and those in `keep`."""
+    if pid := os.fork():
+        return pid
+    status = 1
+    try:
+        first = 3
+        for descriptor in [*sorted(keep), max(map(int, os.listdir("/dev/fd"))) + 1]:  # noqa: PTH208
+            os.closerange(first, descriptor)
+            first = descriptor + 1
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+            with suppress(OSError):
+                Path("/proc/self/oom_score_adj").write_text("1000")
+        work()
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)

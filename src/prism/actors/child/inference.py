@@ -1,0 +1,168 @@
+"""The inference actor: it serves one session's calls, one at a time, and then exits."""
+
+import mmap
+import os
+import select
+import signal
+import socket
+from array import array
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+
+import msgspec
+
+from prism.actors import protocol
+from prism.actors.child.bounds import bounded
+from prism.actors.child.leases import WAKE_SIGNAL, Leases
+from prism.actors.protocol import Frames, Generate, Outcome, Request, ToActor, Tokenize
+from prism.errors import PrismError
+from prism.generation.cache import TokenCache
+from prism.generation.control import Interrupted
+from prism.generation.runtime import Runtime
+from prism.generation.turn import Generator
+from prism.replies import Event
+
+_HEARTBEAT = 0.25  # while it waits on the host in mid-call
+_QUICK_ANSWER = 0.002  # how long it keeps its cores while it waits for a grant
+
+
+class InferenceActor:
+    """Implements `prism.generation.control.Control`."""
+
+    def __init__(
+        self, runtime: Runtime, cache: TokenCache, leases: Leases, connection: socket.socket, page: mmap.mmap
+    ) -> None:
+        self._runtime, self._cache, self._leases, self._socket = runtime, cache, leases, connection
+        self._generator = Generator(runtime, cache, self)
+        self._page = memoryview(page).cast("q")
+        self._frames: Frames[ToActor] = Frames(ToActor)
+        self._request: Request | None = None
+        self._call = self._granted = 0
+        self._asked = self._evicted = self._streamed = False
+        connection.setblocking(False)
+        self._bell, clapper = os.pipe()
+        os.set_blocking(clapper, False)
+        signal.signal(WAKE_SIGNAL, lambda *_: None)
+        signal.set_wakeup_fd(clapper, warn_on_full_buffer=False)
+        self._poll = select.poll()
+        self._poll.register(self._bell, select.POLLIN)
+
+    def _wait(self, seconds: float | None, *, to_write: bool = False) -> None:
+        """Sleep until something happens, and take in what the host has sent."""
+        self._page[protocol.PROGRESS] += 1  # waiting is not hanging
+        self._poll.register(self._socket, select.POLLIN | (select.POLLOUT if to_write else 0))
+        for descriptor, events in self._poll.poll(None if seconds is None else 1000 * seconds):
+            if descriptor == self._bell:
+                os.read(self._bell, 4096)
+            elif events != select.POLLOUT:
+                if not (data := self._socket.recv(1 << 18)):
+                    raise ConnectionResetError
+                self._frames.buffer += data
+        while (message := self._frames.pop()) is not None:
+            match message:
+                case protocol.Grant():
+                    self._granted, self._asked = message.blocks, False
+                case protocol.Evict():
+                    self._granted, self._evicted = 0, True
+                case Generate() | Tokenize():
+                    self._request, self._asked = message, False
+                    self._granted = message.blocks if isinstance(message, Generate) else self._granted
+
+    def _obey_eviction(self) -> bool:
+        """Only between passes, when no thread is using the cache."""
+        evicted, self._evicted = self._evicted, False
+        if evicted:
+            self._cache.drop()
+        return evicted
+
+    def _check_cancelled(self) -> None:
+        if self._page[protocol.CANCELLED_CALL] == self._call:
+            raise Interrupted
+
+    def _send(self, message: msgspec.Struct) -> None:
+        rest = memoryview(protocol.frame(message))
+        while rest:
+            try:
+                rest = rest[self._socket.send(rest) :]
+            except BlockingIOError:  # nobody is reading
+                self._leases.release()
+                self._obey_eviction()
+                self._wait(_HEARTBEAT, to_write=True)
+
+    def _nap(self, seconds: float) -> None:
+        self._wait(seconds)
+        self._check_cancelled()
+
+    def pace(self) -> int:
+        self._page[protocol.PROGRESS] += 1
+        self._check_cancelled()
+        return self._leases.hold(self._nap)
+
+    def reserve(self, blocks: int) -> bool:
+        patience = _QUICK_ANSWER
+        while not self._obey_eviction():
+            if blocks <= self._granted:
+                return True
+            if not self._asked:
+                self._asked = True
+                self._send(protocol.Need(blocks, len(self._cache.tokens)))
+                continue
+            if patience == _HEARTBEAT:
+                self._leases.release()
+            self._nap(patience)
+            patience = _HEARTBEAT
+        return False
+
+    def emit(self, event: Event, tokens: int) -> None:
+        if self._streamed:
+            self._send(protocol.Delta(event, tokens))
+            self._wait(0)
+
+    def bounded(self) -> AbstractContextManager[None]:
+        return bounded(self.pace)
+
+    def _tokenize(self, request: Tokenize) -> Outcome:
+        tokenizer, prompt = self._runtime.tokenizer, request.prompt
+        if prompt.messages or request.count_only:
+            ids = self._generator.encode(prompt)[0]
+        else:
+            ids = tokenizer.encode_marked(prompt.text) if request.markers else tokenizer.encode(prompt.text)
+        return protocol.Tokens(len(ids), b"" if request.count_only else array("i", ids).tobytes())
+
+    def _generate(self, request: Generate) -> Outcome:
+        self._streamed = request.streamed
+        reply = self._generator.generate(
+            request.prompt, request.options, request.random_state, borrowed=request.borrowed
+        )
+        length = len(self._cache.tokens)
+        self._cache.cut(length)  # an interrupted pass may have touched more
+        return protocol.Finished(reply, self._cache.blocks(length), length)
+
+    def _answer(self, request: Request) -> Outcome:
+        self._call += 1
+        try:
+            self.pace()
+            return self._generate(request) if isinstance(request, Generate) else self._tokenize(request)
+        except Interrupted:
+            return protocol.Cancelled()
+        except PrismError as error:
+            return protocol.Failed.of(error)
+        finally:
+            self._leases.release()
+
+    def serve(self, prepare: Callable[[], None]) -> None:
+        with suppress(ConnectionError):
+            try:
+                prepare()
+            except PrismError as error:
+                self._send(protocol.Failed.of(error))
+                return
+            self._send(protocol.Started())
+            while True:
+                self._wait(None)
+                self._obey_eviction()
+                while self._request is not None:
+                    request, self._request = self._request, None
+                    self._send(self._answer(request))
+                    self._runtime.program.rest()
+                    self._obey_eviction()

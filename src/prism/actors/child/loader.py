@@ -1,0 +1,143 @@
+"""The loader: it loads the model once, and forks an actor whenever the host asks."""
+
+import gc
+import mmap
+import os
+import signal
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from prism.actors import protocol
+from prism.actors.child.bounds import bounded
+from prism.actors.child.forking import fork
+from prism.actors.child.inference import InferenceActor
+from prism.actors.child.leases import Leases
+from prism.actors.child.machine import spare_memory, usable_cores
+from prism.actors.child.naming import naming
+from prism.actors.child.priming import prime
+from prism.actors.child.startup import Host
+from prism.actors.protocol import Failed, Load, Loaded
+from prism.errors import ModelError, PrismError, RejectedInput
+from prism.generation.cache import TokenCache
+from prism.generation.runtime import Runtime
+from prism.kernels.plan import CACHE_BLOCK
+from prism.replies import Info
+from prism.storage import cache_root
+from prism.weights.file import ModelFile
+
+
+class Loader:
+    def __init__(self, host: Host, request: Load) -> None:
+        self._host, self._request = host, request
+        self._table = mmap.mmap(host.shared[0], protocol.TABLE_BYTES)
+        self._actors: set[int] = set()
+        self._memory = request.memory or spare_memory()
+        with ModelFile(Path(request.path)) as file:
+            self._file_bytes = file.size
+            self._runtime = runtime = Runtime(file, request.threads or usable_cores(), cache_root(request.cache_dir))
+            longest, affordable = runtime.model.longest_context, runtime.context_within(self._memory)
+            if (request.context or 0) > longest:
+                raise RejectedInput(f"context cannot be {request.context}: this model's longest is {longest}")
+            runtime.load(request.context or affordable)
+            self._quant = runtime.quant
+            file.metadata.clear()
+        if request.fingerprint not in (None, runtime.fingerprint):
+            raise ModelError("the file has changed since the supervisor loaded it")
+        # A template that fails here fails again in each session that uses it, where the caller hears why.
+        with suppress(Exception), bounded(lambda: None):
+            runtime.template.compile()
+        self._cache = TokenCache(runtime.program)
+        if request.system:
+            prime(runtime, self._cache, request.system, Leases(self._table, 0, runtime.team), self._inherited)
+
+    @property
+    def _inherited(self) -> list[int]:
+        return [self._host.lifeline, *self._runtime.program.descriptors]
+
+    def loaded(self) -> Loaded:
+        runtime, request, program = self._runtime, self._request, self._runtime.program
+        info = Info(
+            model=request.model,
+            path=request.path,
+            fingerprint=runtime.fingerprint,
+            architecture=runtime.model.architecture,
+            layers=runtime.model.layers,
+            hidden_size=runtime.model.width,
+            vocab_size=runtime.vocabulary,
+            quant=self._quant,
+            file_bytes=self._file_bytes,
+            weight_bytes=program.weight_bytes,
+            cache_bytes_per_token=program.block_bytes // CACHE_BLOCK,
+            context=runtime.context,
+            longest_context=runtime.model.longest_context,
+            sampling=runtime.sampling,
+            device="cpu",
+            kernels=runtime.team.compiler.target.name,
+            threads=runtime.team.threads,
+            memory=self._memory,
+            max_sessions=request.max_sessions,
+            max_queue=request.max_queue,
+            hang_timeout=request.hang_timeout,
+            system_tokens=self._cache.inherited,
+            load_secs=0,
+        )
+        blocks = (self._memory - program.weight_bytes) // program.block_bytes - self._cache.inherited // CACHE_BLOCK
+        return Loaded(info, program.block_bytes, blocks)
+
+    def _fork(self, slot: int, descriptors: list[int]) -> protocol.Forked | Failed:
+        def become_actor() -> None:
+            connection, stderr, page_file = descriptors
+            os.dup2(stderr, 2)
+            page, runtime = mmap.mmap(page_file, protocol.PAGE_BYTES), self._runtime
+            os.close(stderr)
+            os.close(page_file)
+            leases = Leases(self._table, slot, runtime.team)
+            actor = InferenceActor(runtime, self._cache, leases, socket.socket(fileno=connection), page)
+            actor.serve(runtime.program.attach)
+
+        try:
+            self._actors.add(pid := fork("prism-actor", become_actor, [*descriptors, *self._inherited]))
+            return protocol.Forked(pid)
+        except OSError as error:
+            return Failed.of(ModelError(f"no actor could be started: {error.strerror}"))
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def _reap(self, pid: int) -> int:
+        self._actors.remove(pid)
+        os.kill(pid, signal.SIGKILL)
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    def serve(self) -> None:
+        gc.collect()
+        gc.freeze()  # a collection in an actor would write to, and so copy, every page of these objects
+        with suppress(EOFError, ConnectionError):
+            self._host.send(self.loaded())
+            while True:
+                match self._host.receive():
+                    case protocol.Fork(slot), descriptors:
+                        self._host.send(self._fork(slot, descriptors))
+                    case protocol.Reap(pid), _:
+                        self._host.send(protocol.Reaped(self._reap(pid)))
+        for pid in list(self._actors):
+            self._reap(pid)
+
+
+def main() -> None:
+    host = Host()
+    request, _ = host.receive()
+    assert isinstance(request, Load)
+    try:
+        with naming(request.path):
+            loader = Loader(host, request)
+    except PrismError as error:
+        host.send(Failed.of(error))
+    else:
+        loader.serve()
+    os._exit(0)  # tearing down a large heap object by object would only delay the host
+
+
+if __name__ == "__main__":
+    main()

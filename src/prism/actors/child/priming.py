@@ -1,0 +1,60 @@
+"""Compute the supervisor's system prompt once, into cache pages that every actor inherits."""
+
+import os
+import time
+from array import array
+from contextlib import AbstractContextManager
+
+from prism.actors.child.bounds import bounded
+from prism.actors.child.forking import fork
+from prism.actors.child.leases import Leases
+from prism.errors import ContextOverflow
+from prism.generation.cache import TokenCache
+from prism.generation.runtime import Runtime
+from prism.generation.turn import Generator
+from prism.replies import Event
+
+
+class _Alone:
+    """A `Control` with no host."""
+
+    def __init__(self, leases: Leases) -> None:
+        self._leases = leases
+
+    def pace(self) -> int:
+        return self._leases.hold(time.sleep)
+
+    def reserve(self, blocks: int) -> bool:
+        return True
+
+    def emit(self, event: Event, tokens: int) -> None:
+        """Nothing is generated."""
+
+    def bounded(self) -> AbstractContextManager[None]:
+        return bounded(self.pace)
+
+
+def prime(runtime: Runtime, cache: TokenCache, system: str, leases: Leases, keep: list[int]) -> None:
+    """The work needs threads and runs the template, so a fork does it. If that fails, sessions do it themselves."""
+    source, sink = os.pipe()
+
+    def work() -> None:
+        with os.fdopen(sink, "wb") as out:
+            control = _Alone(leases)
+            tokens = Generator(runtime, cache, control).lead_in([{"role": "system", "content": system}], "user")
+            out.write(array("i", [len(tokens), *tokens]))
+            if len(tokens) <= runtime.context:
+                runtime.program.attach()
+                cache.extend(tokens, control)
+                leases.release()
+                out.write(runtime.program.export_cache(len(tokens)))
+
+    pid = fork("prism-primer", work, [sink, *keep])
+    os.close(sink)
+    with os.fdopen(source, "rb") as file:
+        data = memoryview(file.read())
+    if os.waitpid(pid, 0)[1] == 0:
+        end = 4 + 4 * (count := data[:4].cast("i")[0])
+        if count > runtime.context:
+            raise ContextOverflow(count, runtime.context)
+        cache.inherit(data[4:end].cast("i").tolist(), data[end:])

@@ -1,0 +1,117 @@
+"""The host's ends of what joins it to a child: a socket, a stderr pipe and shared memory."""
+
+import fcntl
+import os
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+import anyio
+
+from prism.actors.protocol import Frames
+from prism.actors.tasks import Background
+
+T = TypeVar("T")
+
+_STDERR_BYTES = 4096
+
+
+def shared_file(size: int) -> int:
+    """Memory to share that has no name, so nothing is left behind however the host ends."""
+    if sys.platform == "linux":
+        descriptor = os.memfd_create("prism", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(descriptor, size)
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # a child that cut it would crash the others
+        return descriptor
+    with tempfile.TemporaryFile() as file:
+        file.truncate(size)
+        return os.dup(file.fileno())
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "died"
+    with suppress(ValueError):
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"exited with status {code}"
+
+
+class Channel(Generic[T]):
+    def __init__(self, connection: socket.socket, incoming: Any) -> None:
+        connection.setblocking(False)
+        self._socket = connection
+        self.frames: Frames[T] = Frames(incoming)
+
+    async def read(self) -> None:
+        """Add what arrives to `frames`, or raise EOFError."""
+        try:
+            await anyio.wait_readable(self._socket)
+            data = self._socket.recv(1 << 16)
+        except BlockingIOError:
+            return
+        except (OSError, ValueError, anyio.ClosedResourceError):
+            raise EOFError from None
+        if not data:
+            raise EOFError
+        self.frames.buffer += data
+
+    async def receive(self) -> T:
+        while (message := self.frames.pop()) is None:
+            await self.read()
+        return message
+
+    async def send(self, data: bytes, descriptors: Sequence[int] = ()) -> None:
+        """A peer that has gone is found by reading."""
+        rest = memoryview(data)
+        with suppress(OSError, ValueError, anyio.ClosedResourceError):
+            while rest:
+                try:
+                    sent = (
+                        socket.send_fds(self._socket, [rest], descriptors) if descriptors else self._socket.send(rest)
+                    )
+                    rest, descriptors = rest[sent:], ()
+                except BlockingIOError:
+                    await anyio.wait_writable(self._socket)
+
+    def close(self) -> None:
+        if self._socket.fileno() >= 0:
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)  # a fork of the host may hold a copy
+            anyio.notify_closing(self._socket)
+            self._socket.close()
+
+
+class StderrTail:
+    """Keeps a child's last words."""
+
+    def __init__(self, descriptor: int, background: Background) -> None:
+        os.set_blocking(descriptor, False)
+        self._descriptor, self._tail = descriptor, b""
+        self._reader = background.start(self._follow)
+
+    def _read(self) -> bool:
+        with suppress(BlockingIOError):
+            data = os.read(self._descriptor, 1 << 16)
+            self._tail = (self._tail + data)[-_STDERR_BYTES:]
+            return bool(data)
+        return True
+
+    async def _follow(self) -> None:
+        with suppress(anyio.ClosedResourceError):
+            while self._descriptor >= 0 and self._read():
+                await anyio.sleep(0.01)  # a flood must not take the host's loop
+                if self._descriptor >= 0:
+                    await anyio.wait_readable(self._descriptor)
+
+    def close(self) -> str:
+        if self._descriptor >= 0:
+            self._read()
+            self._reader.cancel()
+            anyio.notify_closing(self._descriptor)
+            os.close(self._descriptor)
+            self._descriptor = -1
+        return self._tail.decode(errors="replace").strip()

@@ -1,0 +1,135 @@
+"""The host's side of getting a model: run the fetcher, then start and talk to the loader."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import anyio
+
+from prism.actors.log import log
+from prism.actors.process import Child
+from prism.actors.protocol import (
+    Failed,
+    Fetch,
+    Fetched,
+    Fork,
+    Forked,
+    FromChild,
+    Load,
+    Loaded,
+    ProtocolError,
+    Reap,
+    Reaped,
+    frame,
+    request_frame,
+)
+from prism.actors.tasks import Background, Signal
+from prism.errors import ModelError
+from prism.replies import Progress, ProgressCallback
+
+T = TypeVar("T")
+
+_ANSWER_SECONDS = 10.0
+# Actors inherit the loader's environment, so it gets no key or token.
+_PASSED_ON = ("PATH", "HOME", "LANG", "TZ", "TMPDIR", "XDG_CACHE_HOME", "PRISM_CACHE_DIR", "PRISM_KERNELS")
+_PASSED_PREFIXES = ("LC_", "LD_", "DYLD_", "PYTHON", "CUDA_")
+# The loader must have one thread when it forks.
+_ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+
+async def _answer(child: Child, kind: type[T], name: str, progress: ProgressCallback | None = None) -> T:
+    try:
+        while isinstance(message := await child.channel.receive(), Progress):
+            if progress:
+                progress(message)
+    except (EOFError, ProtocolError):
+        raise ModelError(f"{name}: {await child.death()}") from None
+    if isinstance(message, kind):
+        return message
+    raise message.error() if isinstance(message, Failed) else ModelError(f"{name}: the {child.name} spoke out of turn")
+
+
+async def fetch(load: Load, background: Background, progress: ProgressCallback | None) -> str:
+    """The path of the model's GGUF file. Downloads and conversion start threads, so they get a process of their own."""
+    if load.model.lower().endswith(".gguf") and not (path := Path(load.model).expanduser()).is_dir():
+        return str(path.absolute())
+    request = request_frame(Fetch(load.model, load.cache_dir))
+    child = Child("fetcher", os.environ | _ONE_THREAD, background)
+    try:
+        await child.channel.send(request)
+        return (await _answer(child, Fetched, load.model, progress)).path
+    finally:
+        try:
+            await child.stop()
+        finally:
+            child.close()
+
+
+class Loader:
+    """One life of the loader. Only background tasks ask it things, so no question is ever left half asked."""
+
+    def __init__(self, table: int, background: Background) -> None:
+        kept = {
+            key: value for key, value in os.environ.items() if key in _PASSED_ON or key.startswith(_PASSED_PREFIXES)
+        }
+        self.child = Child("loader", kept | _ONE_THREAD, background, [table])
+        self.alive = False
+        self._turn, self._changed = anyio.Lock(), Signal()
+        self._asking = False
+        self._reply: FromChild | None = None
+
+    async def load(self, request: Load) -> Loaded:
+        await self.child.channel.send(request_frame(request))
+        loaded = await _answer(self.child, Loaded, request.path)
+        self.alive = True
+        return loaded
+
+    async def listen(self, on_death: Callable[[], None]) -> None:
+        try:
+            while True:
+                reply = await self.child.channel.receive()
+                if not self._asking:
+                    raise ProtocolError("an answer to no question")
+                self._reply, self._asking = reply, False
+                self._changed.notify()
+        except (EOFError, ProtocolError):
+            if self.alive:
+                self.alive = False
+                self._changed.notify()
+                await self.child.death()
+                log().error("loader_died", pid=self.child.pid)
+                on_death()
+
+    async def _ask(self, question: Fork | Reap, descriptors: Sequence[int] = ()) -> FromChild | None:
+        async with self._turn:
+            if not self.alive:
+                return None
+            self._asking, self._reply = True, None
+            with anyio.move_on_after(_ANSWER_SECONDS) as patience:
+                await self.child.channel.send(frame(question), descriptors)
+                await self._changed.until(lambda: self._reply or not self.alive)
+            if patience.cancelled_caught and not self._reply:
+                await self.child.stop()
+                await self._changed.until(lambda: not self.alive)
+            return self._reply
+
+    async def dismiss(self) -> None:
+        """Let it reap its actors and exit."""
+        was_alive, self.alive = self.alive, False
+        self._changed.notify()
+        self.child.hang_up()
+        await self.child.exited(5 if was_alive else 0)
+        await self.child.stop()
+
+    async def fork(self, slot: int, descriptors: Sequence[int]) -> int | None:
+        """The new actor's pid, or None if the loader has died."""
+        reply = await self._ask(Fork(slot), descriptors)
+        if isinstance(reply, Failed):
+            raise reply.error()
+        return reply.pid if isinstance(reply, Forked) else None
+
+    async def reap(self, pid: int) -> int | None:
+        """The actor's exit code, or None if the loader has died."""
+        reply = await self._ask(Reap(pid))
+        return reply.code if isinstance(reply, Reaped) else None

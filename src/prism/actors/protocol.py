@@ -1,0 +1,216 @@
+"""Everything that Prism's processes say to each other: tagged structs in length-prefixed MessagePack.
+
+host -> fetcher    Fetch                     answered by any number of Progress, then Fetched or Failed
+host -> loader     Load                      Loaded or Failed
+                   Fork (with descriptors)   Forked or Failed
+                   Reap                      Reaped
+actor -> host      Started or Failed         once, when it is ready for work
+host -> actor      Generate                  any number of Delta and Need, then Finished, Cancelled or Failed
+                   Tokenize                  Tokens, Cancelled or Failed
+                   Grant, Evict, Wake        at any time, unanswered
+"""
+
+import struct
+from typing import Any, Generic, TypeAlias, TypeVar
+
+import msgspec
+
+from prism.errors import ContextOverflow, ModelError, PrismError, RejectedInput, SessionFault
+from prism.messages import Prompt
+from prism.options import Count, Options, Positive, Seconds
+from prism.replies import Event, Info, Progress, Reply
+
+T = TypeVar("T")
+
+MAX_REQUEST_BYTES = 8 << 20
+MAX_FRAME_BYTES = 64 << 20
+
+# The page that an actor shares with the host is two 64-bit words.
+CANCELLED_CALL, PROGRESS = range(2)
+PAGE_BYTES = 16
+
+# The table that all actors share is a word for each core, then a ticket and a pid for each actor.
+MAX_CORES = 1024
+SLOTS = 4096
+MAX_SESSIONS = SLOTS // 2
+TABLE_BYTES = 8 * (MAX_CORES + 2 * SLOTS)
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Fetch(_Message, frozen=True):
+    model: str
+    cache_dir: str | None
+
+
+class Fetched(_Message, frozen=True):
+    path: str
+
+
+class Load(_Message, frozen=True):
+    """The supervisor's options. A restart fills in what the first load resolved."""
+
+    model: str
+    max_sessions: Positive
+    max_queue: Count
+    hang_timeout: Seconds
+    threads: Positive | None = None
+    context: Positive | None = None
+    memory: int | None = None
+    system: str | None = None
+    cache_dir: str | None = None
+    path: str = ""
+    fingerprint: str | None = None
+
+
+class Loaded(_Message, frozen=True):
+    info: Info
+    block_bytes: int
+    blocks: int  # of cache that the budget has room for
+
+
+class Fork(_Message, frozen=True):
+    """With it come the actor's socket, its stderr and its page."""
+
+    slot: int
+
+
+class Forked(_Message, frozen=True):
+    pid: int
+
+
+class Reap(_Message, frozen=True):
+    """The loader reaps only when asked, so a pid that the host knows cannot pass to another process."""
+
+    pid: int
+
+
+class Reaped(_Message, frozen=True):
+    code: int  # as subprocess gives it
+
+
+class Started(_Message, frozen=True):
+    pass
+
+
+class Generate(_Message, frozen=True):
+    prompt: Prompt
+    options: Options
+    random_state: tuple[int, int]
+    borrowed: bool
+    streamed: bool
+    blocks: int = 0  # of cache that the actor may hold already
+
+
+class Tokenize(_Message, frozen=True):
+    prompt: Prompt
+    markers: bool  # their spellings in a text become their tokens
+    count_only: bool  # a count takes in the opening token, which `Generate` would add to a text
+
+
+class Grant(_Message, frozen=True):
+    blocks: int
+
+
+class Evict(_Message, frozen=True):
+    """Drop the cache and every grant."""
+
+
+class Wake(_Message, frozen=True):
+    """Look at the page."""
+
+
+class Delta(_Message, frozen=True):
+    event: Event
+    tokens: Count
+
+
+class Need(_Message, frozen=True):
+    blocks: Positive  # in all
+    tokens: Count
+
+
+class Finished(_Message, frozen=True):
+    reply: Reply
+    blocks: Count  # of cache that the actor still holds
+    tokens: Count
+
+
+class Tokens(_Message, frozen=True):
+    count: Count
+    packed: bytes  # as int32, which the host can unpack without stalling its loop
+
+
+class Cancelled(_Message, frozen=True):
+    pass
+
+
+class Failed(_Message, frozen=True):
+    kind: str
+    text: str
+    overflow: tuple[int, int] | None = None
+
+    @classmethod
+    def of(cls, error: PrismError) -> "Failed":
+        overflow = (error.prompt_tokens, error.limit) if isinstance(error, ContextOverflow) else None
+        return cls(type(error).__name__, str(error)[:4096].encode(errors="backslashreplace").decode(), overflow)
+
+    def error(self) -> PrismError:
+        if self.overflow:
+            return ContextOverflow(*self.overflow)
+        return {"RejectedInput": RejectedInput, "ModelError": ModelError}.get(self.kind, SessionFault)(self.text)
+
+
+Request: TypeAlias = Generate | Tokenize
+ToActor: TypeAlias = Request | Grant | Evict | Wake
+Outcome: TypeAlias = Finished | Tokens | Cancelled | Failed
+FromActor: TypeAlias = Started | Delta | Need | Outcome
+ToChild: TypeAlias = Fetch | Load | Fork | Reap
+FromChild: TypeAlias = Progress | Fetched | Loaded | Forked | Reaped | Failed
+
+_LENGTH = struct.Struct("<I")
+
+
+class ProtocolError(Exception):
+    """The other side sent something that is not a message, or a message out of turn."""
+
+
+def frame(message: msgspec.Struct) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+def request_frame(message: msgspec.Struct) -> bytes:
+    """The frame of a message that holds a caller's text."""
+    try:
+        data = frame(message)
+    except UnicodeEncodeError as error:
+        raise RejectedInput(f"the text is not valid Unicode: it has a lone surrogate at {error.start}") from None
+    if len(data) > MAX_REQUEST_BYTES:
+        raise RejectedInput(f"the request takes {len(data)} bytes, but the limit is {MAX_REQUEST_BYTES}")
+    return data
+
+
+class Frames(Generic[T]):
+    """Cuts a byte stream into messages."""
+
+    def __init__(self, kind: Any) -> None:
+        self._decoder: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(kind)
+        self.buffer = bytearray()
+
+    def pop(self) -> T | None:
+        if len(self.buffer) < _LENGTH.size:
+            return None
+        end = _LENGTH.size + _LENGTH.unpack_from(self.buffer)[0]
+        if end > MAX_FRAME_BYTES:
+            raise ProtocolError("a frame over the size limit")
+        if len(self.buffer) < end:
+            return None
+        body = self.buffer[_LENGTH.size : end]
+        del self.buffer[:end]
+        try:
+            return self._decoder.decode(body)
+        except (ValueError, RecursionError):  # their text could quote a conversation
+            raise ProtocolError("a frame that is not a message") from None

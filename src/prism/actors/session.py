@@ -1,0 +1,126 @@
+"""One conversation. Its history, random state and latch live here in the host, so they outlast any actor."""
+
+import copy
+import secrets
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from typing import Unpack
+
+from prism.actors.log import log
+from prism.actors.pool import Place, Pool
+from prism.actors.protocol import Generate
+from prism.actors.stream import Stream, streaming
+from prism.actors.tasks import Deadline
+from prism.errors import PrismError, RejectedInput, SessionBusy, SessionFault
+from prism.messages import Message, Prompt, Turn, as_messages, chat_prompt, raw_prompt
+from prism.options import CallOptions, resolve
+from prism.replies import Reply
+
+
+def fresh_seed(chosen: int | None) -> int:
+    return secrets.randbits(64) if chosen is None else chosen
+
+
+class Session:
+    """Get one from `Supervisor.session`. It takes one call at a time, and each call commits whole or not at all.
+
+    Calls raise `RejectedInput`, `DeadlineExceeded`, `SessionBusy` or `Overloaded` and leave the session as it was, or
+    raise `SessionFault` and leave it latched.
+    """
+
+    def __init__(self, pool: Pool, place: Place, history: list[Message], seed: int | None) -> None:
+        self._pool, self._place, self._history, self._chosen_seed = pool, place, history, seed
+        self._opening = [message for message in history[:1] if message["role"] in ("system", "developer")]
+        self._seed, self._calls = fresh_seed(seed), 0
+        self._caller: object | None = None
+
+    @property
+    def id(self) -> int:
+        """The number that log events and `Supervisor.status()` give this session."""
+        return self._place.id
+
+    @property
+    def pid(self) -> int:
+        return self._place.actor.pid
+
+    @property
+    def fault(self) -> str | None:
+        """What set the latch, or None."""
+        error = self._place.actor.error
+        return error.cause if isinstance(error, SessionFault) else None
+
+    @property
+    def history(self) -> list[Message]:
+        """A copy of the committed messages, the system prompt included."""
+        return copy.deepcopy(self._history)
+
+    async def send(self, turn: Turn, **options: Unpack[CallOptions]) -> Reply:
+        """Add a turn to the history, and the reply to it."""
+        async with self._turn(turn, options, streamed=False) as stream:
+            return await stream.drain()
+
+    def stream(self, turn: Turn, **options: Unpack[CallOptions]) -> AbstractAsyncContextManager[Stream]:
+        """As `send`, piece by piece. Leaving the block before the stream ends rolls the turn back."""
+        return self._turn(turn, options, streamed=True)
+
+    async def complete(self, prompt: str | Sequence[int], **options: Unpack[CallOptions]) -> Reply:
+        """Continue exactly this text or these token ids, with no template. The history is left alone."""
+        async with self._call(lambda: raw_prompt(prompt), options, streamed=False) as stream:
+            return await stream.drain()
+
+    def stream_complete(
+        self, prompt: str | Sequence[int], **options: Unpack[CallOptions]
+    ) -> AbstractAsyncContextManager[Stream]:
+        """As `complete`, piece by piece."""
+        return self._call(lambda: raw_prompt(prompt), options, streamed=True)
+
+    async def reset(self, *, keep_history: bool = False) -> None:
+        """Replace the actor and clear the latch. Unless `keep_history`, go back to the system prompt and reseed.
+
+        If no actor can be started, this raises and changes nothing.
+        """
+        with self._exclusive():
+            await self._pool.renew(self._place)
+            if not keep_history:
+                self._history, self._seed, self._calls = list(self._opening), fresh_seed(self._chosen_seed), 0
+            log().info("session_reset", session=self.id, pid=self.pid, keep_history=keep_history)
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        self._pool.check_usable()
+        if type(self._place.actor.error) is PrismError:
+            raise self._place.actor.failure()
+        if self._caller is not None:
+            raise SessionBusy("the session is already running a call; wait for it, or open another session")
+        self._caller = caller = object()
+        try:
+            yield
+        finally:
+            if self._caller is caller:
+                self._caller = None
+
+    def _turn(self, turn: Turn, options: CallOptions, *, streamed: bool) -> AbstractAsyncContextManager[Stream]:
+        def prompt() -> Prompt:
+            if not (messages := as_messages(turn)):
+                raise RejectedInput("the turn has no messages")
+            return chat_prompt([*self._history, *messages])
+
+        return self._call(prompt, options, streamed=streamed)
+
+    @asynccontextmanager
+    async def _call(
+        self, make_prompt: Callable[[], Prompt], given: CallOptions, *, streamed: bool
+    ) -> AsyncIterator[Stream]:
+        with self._exclusive():
+            options, prompt = resolve(given, self._pool.info.sampling), make_prompt()
+            random_state = (self._seed, self._calls) if options.seed is None else (options.seed, 0)
+
+            def commit(reply: Reply) -> None:
+                if prompt.messages:
+                    self._history = prompt.followed_by(reply.message).messages
+                self._calls += options.seed is None
+                self._caller = None
+
+            request = Generate(prompt, options, random_state, borrowed=False, streamed=streamed)
+            async with streaming(self._place.actor, request, Deadline(options.timeout), commit) as stream:
+                yield stream

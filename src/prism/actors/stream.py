@@ -1,0 +1,120 @@
+"""A running call as its caller sees it."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Self
+
+import anyio.lowlevel
+import msgspec
+
+from prism.actors.actor import Actor, Exchange
+from prism.actors.log import log
+from prism.actors.protocol import Failed, Finished, Generate, Outcome, Request
+from prism.actors.tasks import Deadline
+from prism.errors import DeadlineExceeded, PrismError
+from prism.replies import Event, Reply, Stats, joined
+
+
+@asynccontextmanager
+async def exchanging(actor: Actor, request: Request, deadline: Deadline) -> AsyncIterator[Exchange]:
+    """However the block ends, the actor's work ends with it."""
+    exchange = await actor.begin(request, deadline)
+    try:
+        yield exchange
+    finally:
+        actor.cancel(exchange)
+
+
+async def next_news(actor: Actor, exchange: Exchange) -> Outcome | None:
+    """Wait for an event, which gives None, or else for the outcome."""
+    try:
+        with exchange.deadline.enforced():
+            if exchange.events or exchange.outcome:
+                await anyio.lowlevel.checkpoint()
+            await exchange.changed.until(lambda: exchange.events or exchange.outcome or exchange.error)
+        exchange.deadline.check()
+    except DeadlineExceeded:
+        if exchange.error is None and exchange is actor.exchange and actor.end_if_stopped():
+            await exchange.changed.until(lambda: exchange.error)
+        if exchange.error is None:
+            actor.cancel(exchange)
+            log().info("deadline_exceeded", session=actor.session)
+            raise
+    if exchange.error:
+        raise exchange.error from None
+    if isinstance(exchange.outcome, Failed) and not exchange.events:
+        raise exchange.outcome.error()
+    return None if exchange.events else exchange.outcome
+
+
+class Stream:
+    """The events of one reply. The turn commits when they have been read to the end, or after `stop()`."""
+
+    def __init__(self, actor: Actor, exchange: Exchange, commit: Callable[[Reply], None]) -> None:
+        self._actor, self._exchange, self._commit = actor, exchange, commit
+        self._said: list[Event] = []
+        self._said_tokens, self._first_event_secs = 0, 0.0
+        self._reply: Reply | None = None
+        self.stopping = self.closed = False
+
+    @property
+    def reply(self) -> Reply:
+        """The whole reply, once the stream has ended."""
+        if self._reply is None:
+            raise PrismError("the stream has no reply: it has not been read to its end, or it was rolled back")
+        return self._reply
+
+    def stop(self) -> None:
+        """End the reply after the events read so far, and keep them. The finish reason is `cancelled`."""
+        if not self.closed:
+            self.stopping = True
+            self._actor.cancel(self._exchange)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        if self.closed:
+            raise StopAsyncIteration
+        exchange = self._exchange
+        if (outcome := await next_news(self._actor, exchange)) is None:
+            delta = exchange.events.popleft()
+            exchange.changed.notify()
+            self._said.append(delta.event)
+            self._said_tokens = delta.tokens
+            self._first_event_secs = self._first_event_secs or exchange.deadline.elapsed
+            return delta.event
+        self._finish(outcome.reply if isinstance(outcome, Finished) else joined([], [], "cancelled", Stats()))
+        raise StopAsyncIteration
+
+    def _finish(self, reply: Reply) -> None:
+        queued, stats = self._exchange.queue_secs, reply.stats
+        first_token = self._first_event_secs or max(queued, self._exchange.deadline.elapsed - stats.decode_secs)
+        stats = msgspec.structs.replace(stats, queue_secs=queued, first_token_secs=first_token)
+        if self.stopping:  # the actor may have run ahead of the reader
+            said = self._said_tokens
+            stats = msgspec.structs.replace(stats, generated_tokens=said, context_tokens=stats.prompt_tokens + said)
+            reply = joined(self._said, reply.token_ids[:said], "cancelled", stats)
+        self._reply, self.closed = msgspec.structs.replace(reply, stats=stats), True
+        self._commit(self._reply)
+        counts = {name: getattr(stats, name) for name in ("prompt_tokens", "cached_tokens", "generated_tokens")}
+        log().info("call_finished", session=self._actor.session, finish_reason=reply.finish_reason, **counts)
+
+    async def drain(self) -> Reply:
+        async for _ in self:
+            pass
+        return self.reply
+
+
+@asynccontextmanager
+async def streaming(
+    actor: Actor, request: Generate, deadline: Deadline, commit: Callable[[Reply], None]
+) -> AsyncIterator[Stream]:
+    async with exchanging(actor, request, deadline) as exchange:
+        stream = Stream(actor, exchange, commit)
+        try:
+            yield stream
+            if stream.stopping:
+                await stream.drain()
+        finally:
+            stream.closed = True

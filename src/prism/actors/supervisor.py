@@ -1,0 +1,201 @@
+"""The supervisor: one model, one budget of cores and memory, and a process for each session."""
+
+import os
+from array import array
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+import anyio.lowlevel
+import msgspec
+
+from prism.actors.log import log
+from prism.actors.pool import Pool
+from prism.actors.protocol import MAX_CORES, MAX_SESSIONS, Generate, Load, Tokenize, Tokens
+from prism.actors.session import Session, fresh_seed
+from prism.actors.spawner import Spawner
+from prism.actors.stream import Stream, exchanging, next_news, streaming
+from prism.actors.tasks import Background, Deadline
+from prism.errors import PrismError, RejectedInput
+from prism.messages import Prompt, Turn, as_messages, chat_prompt, raw_prompt, with_system
+from prism.options import CallOptions, check_seed, checked, parse_size, resolve
+from prism.replies import Info, ProgressCallback, Reply, Status
+
+_IDS_AT_ONCE = 1 << 15
+
+
+def _text(name: str, value: object) -> None:
+    if not isinstance(value, str | None):
+        raise RejectedInput(f"{name} must be text, not a {type(value).__name__}")
+
+
+class Supervisor:
+    """Use it with `async with`, which loads the model, and on the way out reaps every process.
+
+    `model` is a `.gguf` file, a checkpoint folder or `org/name[@REVISION][:QUANT]` on the Hugging Face hub.
+    `docs/api.md` explains the options. Entering raises `ModelError` or `RejectedInput`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        threads: int | None = None,
+        context: int | None = None,
+        memory: int | str | None = None,
+        max_sessions: int = 64,
+        max_queue: int = 256,
+        system: str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        hang_timeout: float = 5.0,
+        progress: ProgressCallback | None = None,
+    ) -> None:
+        given = {
+            "model": str(Path(model).expanduser().absolute()) if isinstance(model, os.PathLike) else model,
+            "threads": threads,
+            "context": context,
+            "memory": None if memory is None else parse_size(memory),
+            "max_sessions": max_sessions,
+            "max_queue": max_queue,
+            "system": system,
+            "cache_dir": os.fspath(cache_dir) if isinstance(cache_dir, os.PathLike) else cache_dir,
+            "hang_timeout": hang_timeout,
+        }
+        self._load, self._progress = checked(given, Load), progress
+        if max_sessions > MAX_SESSIONS or (threads or 1) > MAX_CORES:
+            raise RejectedInput(f"a supervisor can have at most {MAX_SESSIONS} sessions and {MAX_CORES} threads")
+        self._running: Pool | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._running is not None:
+            raise PrismError("a supervisor can be entered only once")
+        self._background = Background()
+        self._spawner = Spawner(self._load, self._background)
+        await self._background.open()
+        deadline = Deadline(None)
+        try:
+            loaded = await self._spawner.open(self._progress)
+        except BaseException:
+            await self._shut_down()
+            raise
+        info = msgspec.structs.replace(loaded.info, load_secs=deadline.elapsed)
+        self._running = Pool(self._spawner, info, loaded.block_bytes)
+        log().info("model_loaded", fingerprint=info.fingerprint, kernels=info.kernels, threads=info.threads)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._pool.check_usable()
+        self._pool.close()
+        await self._shut_down()
+
+    async def _shut_down(self) -> None:
+        try:
+            await self._spawner.close()
+        finally:
+            await self._background.close()
+
+    @property
+    def _pool(self) -> Pool:
+        if self._running is None:
+            raise PrismError("the supervisor is not running; use it in `async with`")
+        return self._running
+
+    @property
+    def info(self) -> Info:
+        return self._pool.info
+
+    def status(self) -> Status:
+        """Each session's state, pid, tokens, memory and fault."""
+        self._pool.check_usable()
+        return self._pool.status()
+
+    def _deadline(self, timeout: float | None) -> Deadline:
+        return Deadline(resolve({"timeout": timeout}, self.info.sampling).timeout)
+
+    @asynccontextmanager
+    async def session(
+        self,
+        *,
+        system: str | None = None,
+        seed: int | None = None,
+        history: Iterable[Mapping[str, Any]] = (),
+        timeout: float | None = None,
+    ) -> AsyncIterator[Session]:
+        """A conversation with a process of its own. With all sessions in use this waits, for at most `timeout`."""
+        _text("system", system)
+        if isinstance(history, str | Mapping):
+            raise RejectedInput("history must be a list of messages")
+        messages = with_system(self._load.system if system is None else system, as_messages(history or ()))
+        if system and messages[0]["content"] != system:
+            raise RejectedInput("the history has a system message that differs from `system`; give only one")
+        seed = None if seed is None else check_seed(seed)
+        async with self._pool.own(self._deadline(timeout)) as place:
+            yield Session(self._pool, place, messages, seed)
+
+    def _conversation(self, messages: Turn) -> Prompt:
+        return chat_prompt(with_system(self._load.system, chat_prompt(as_messages(messages)).messages))
+
+    @asynccontextmanager
+    async def _pooled(
+        self, prompt: Prompt, salt: str | None, given: CallOptions, *, streamed: bool
+    ) -> AsyncIterator[Stream]:
+        _text("cache_salt", salt)
+        options = resolve(given, self.info.sampling)
+        request = Generate(prompt, options, (fresh_seed(options.seed), 0), borrowed=True, streamed=streamed)
+        deadline = Deadline(options.timeout)
+        async with self._pool.borrow(prompt, salt, deadline) as place:
+
+            def commit(reply: Reply) -> None:
+                place.prompt = prompt.followed_by(reply.message)
+
+            async with streaming(place.actor, request, deadline, commit) as stream:
+                yield stream
+
+    async def chat(self, messages: Turn, *, cache_salt: str | None = None, **options: Unpack[CallOptions]) -> Reply:
+        """Answer a conversation that the caller keeps, in a borrowed session."""
+        async with self._pooled(self._conversation(messages), cache_salt, options, streamed=False) as stream:
+            return await stream.drain()
+
+    def stream(
+        self, messages: Turn, *, cache_salt: str | None = None, **options: Unpack[CallOptions]
+    ) -> AbstractAsyncContextManager[Stream]:
+        """As `chat`, piece by piece."""
+        return self._pooled(self._conversation(messages), cache_salt, options, streamed=True)
+
+    async def complete(
+        self, prompt: str | Sequence[int], *, cache_salt: str | None = None, **options: Unpack[CallOptions]
+    ) -> Reply:
+        """Continue exactly this text or these token ids, in a borrowed session."""
+        async with self._pooled(raw_prompt(prompt), cache_salt, options, streamed=False) as stream:
+            return await stream.drain()
+
+    def stream_complete(
+        self, prompt: str | Sequence[int], *, cache_salt: str | None = None, **options: Unpack[CallOptions]
+    ) -> AbstractAsyncContextManager[Stream]:
+        """As `complete`, piece by piece."""
+        return self._pooled(raw_prompt(prompt), cache_salt, options, streamed=True)
+
+    async def _tokens(self, prompt: Turn, timeout: float | None, *, markers: bool, count_only: bool) -> Tokens:
+        source = Prompt(text=prompt) if isinstance(prompt, str) else self._conversation(prompt)
+        request, deadline = Tokenize(source, markers, count_only), self._deadline(timeout)
+        async with self._pool.counter(deadline) as actor, exchanging(actor, request, deadline) as exchange:
+            outcome = await next_news(actor, exchange)
+        assert isinstance(outcome, Tokens)
+        return outcome
+
+    async def tokenize(self, prompt: Turn, *, special: bool = False, timeout: float | None = None) -> list[int]:
+        """The ids of a text, with no opening token, or of a whole chat prompt.
+
+        With `special`, spellings such as `<|im_end|>` in a text become their control tokens.
+        """
+        packed = array("i", (await self._tokens(prompt, timeout, markers=bool(special), count_only=False)).packed)
+        ids: list[int] = []
+        for first in range(0, len(packed), _IDS_AT_ONCE):
+            await anyio.lowlevel.checkpoint()
+            ids += packed[first : first + _IDS_AT_ONCE].tolist()
+        return ids
+
+    async def count_tokens(self, prompt: Turn, *, timeout: float | None = None) -> int:
+        """The `prompt_tokens` that `complete` would report for a text, or `chat` for messages."""
+        return (await self._tokens(prompt, timeout, markers=False, count_only=True)).count

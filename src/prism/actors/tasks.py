@@ -1,0 +1,88 @@
+"""The few pieces of scheduling that the host's side is built from."""
+
+import math
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+
+import anyio
+
+from prism.errors import DeadlineExceeded
+
+
+class Signal:
+    """Wakes the tasks that wait for a condition, when it may have come true."""
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def notify(self) -> None:
+        if self._event is not None:
+            self._event.set()
+            self._event = None
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            self._event = self._event or anyio.Event()
+            await self._event.wait()
+
+
+class Background:
+    """A supervisor's own tasks. No caller's cancellation reaches them, so no exchange is ever left half done."""
+
+    def __init__(self) -> None:
+        self._group = anyio.create_task_group()
+        self._scopes: set[anyio.CancelScope] = set()
+        self._closed = False
+
+    async def open(self) -> None:
+        await self._group.__aenter__()
+
+    def start(self, work: Callable[[], Awaitable[None]]) -> anyio.CancelScope:
+        """The scope that this gives ends the task."""
+        scope = anyio.CancelScope(shield=True)
+
+        async def run() -> None:
+            try:
+                with scope:
+                    await work()
+            finally:
+                self._scopes.discard(scope)
+
+        if not self._closed:
+            self._scopes.add(scope)
+            self._group.start_soon(run)
+        return scope
+
+    async def close(self) -> None:
+        self._closed = True
+        for scope in self._scopes:
+            scope.cancel()
+        # The group never hears of the caller's exception, which it would wrap in an ExceptionGroup.
+        await self._group.__aexit__(None, None, None)
+
+
+class Deadline:
+    """The clock of one call. It starts when the call does, so time in a queue counts."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self._timeout, self._began = timeout, anyio.current_time()
+        self.at = math.inf if timeout is None else self._began + timeout
+
+    @property
+    def elapsed(self) -> float:
+        return anyio.current_time() - self._began
+
+    def check(self) -> None:
+        if anyio.current_time() >= self.at:
+            raise self._missed()
+
+    def _missed(self) -> DeadlineExceeded:
+        return DeadlineExceeded(f"the call did not finish within its timeout of {self._timeout:g} s")
+
+    @contextmanager
+    def enforced(self) -> Iterator[None]:
+        self.check()
+        with anyio.CancelScope(deadline=self.at) as scope:
+            yield
+        if scope.cancelled_caught:
+            raise self._missed()

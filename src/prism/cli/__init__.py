@@ -1,0 +1,1 @@
+"""The `prism` command: a file for each subcommand."""

@@ -1,0 +1,42 @@
+"""The entry point: it parses the command line, and turns errors into one line and an exit status."""
+
+import os
+import signal
+import sys
+from importlib.metadata import version
+
+import cyclopts
+
+from prism.cli.chat import chat
+from prism.cli.terminal import complain
+from prism.errors import DeadlineExceeded, ModelError, Overloaded, PrismError, RejectedInput, SessionFault
+
+BAD_INPUT = 2
+EXIT_STATUSES = {RejectedInput: BAD_INPUT, ModelError: 3, DeadlineExceeded: 4, SessionFault: 5, Overloaded: 6}
+
+app = cyclopts.App(
+    name="prism",
+    help="Fast, supervised language-model inference.",
+    help_epilogue="Exit status: 2 bad input, 3 bad model, 4 missed deadline, 5 session fault, 6 overloaded.",
+    version=lambda: version("prism-supervised-inference"),
+    config=cyclopts.config.Env("PRISM_", command=False),
+    default_parameter=cyclopts.Parameter(negative=()),
+    result_action="return_value",
+)
+app.command(chat)
+
+
+def main() -> int:
+    try:
+        return int(app(exit_on_error=False, print_error=False) or 0)
+    except cyclopts.CycloptsError as error:
+        complain(f"{error} See `prism --help`.")
+        return BAD_INPUT
+    except PrismError as error:
+        complain(error)
+        return next((status for kind, status in EXIT_STATUSES.items() if isinstance(error, kind)), 1)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail too
+        return 128 + signal.SIGPIPE

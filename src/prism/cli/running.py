@@ -1,0 +1,35 @@
+"""The options that every command with a model takes, and the supervisor that they describe."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from cyclopts import Parameter
+
+from prism.actors.supervisor import Supervisor
+from prism.cli.terminal import loading
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Resources:
+    threads: int | None = None
+    """Cores to compute on. By default, all that this process may use."""
+
+    context: int | None = None
+    """The most tokens in a conversation. By default, the model's longest."""
+
+    memory: str | None = None
+    """The budget for weights and caches, such as 6GiB."""
+
+    cache_dir: str | None = None
+    """Where downloads, converted models and compiled kernels go."""
+
+
+@asynccontextmanager
+async def supervising(model: str, resources: Resources, system: str | None = None) -> AsyncIterator[Supervisor]:
+    async with AsyncExitStack() as stack:
+        with loading() as progress:
+            supervisor = Supervisor(model, system=system, progress=progress, **vars(resources))
+            await stack.enter_async_context(supervisor)
+        yield supervisor

@@ -1,0 +1,62 @@
+"""Prism's errors, split by what the caller can do next.
+
+PrismError
+├── RejectedInput         change the request
+│   └── ContextOverflow   shorten it
+├── ModelError            fix or replace the model
+├── DeadlineExceeded      try again; the session is as it was
+├── SessionBusy           wait for the session's running call
+├── Overloaded            try again later
+└── SessionFault          reset the session
+"""
+
+
+class PrismError(Exception):
+    """The base of every error that Prism raises."""
+
+
+class RejectedInput(PrismError):
+    """A request or an option is invalid. Nothing has changed."""
+
+
+class ContextOverflow(RejectedInput):
+    """The prompt is longer than the context."""
+
+    def __init__(self, prompt_tokens: int, limit: int) -> None:
+        super().__init__(prompt_tokens, limit)
+        self.prompt_tokens = prompt_tokens
+        self.limit = limit
+
+    def __str__(self) -> str:
+        return f"the prompt has {self.prompt_tokens} tokens, but the context holds {self.limit}"
+
+
+class ModelError(PrismError):
+    """The model cannot be found, read or run."""
+
+
+class DeadlineExceeded(PrismError):
+    """The call ran out of time and was rolled back."""
+
+
+class SessionBusy(PrismError):
+    """Another call on this session is still running."""
+
+
+class Overloaded(PrismError):
+    """There is no room for the call, and none in the queue."""
+
+
+class SessionFault(PrismError):
+    """The session's state is unknown. Every call fails until `reset()` succeeds.
+
+    `cause` is one line, safe to log. `stderr` is the actor's last output, which could quote a conversation.
+    """
+
+    def __init__(self, cause: str, stderr: str = "") -> None:
+        super().__init__(cause, stderr)
+        self.cause = cause
+        self.stderr = stderr
+
+    def __str__(self) -> str:
+        return f"{self.cause}; its last output was:\n{self.stderr}" if self.stderr else self.cause

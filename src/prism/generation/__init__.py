@@ -1,0 +1,1 @@
+"""One turn: prefix reuse, sampling and stopping."""

@@ -1,0 +1,26 @@
+"""What a turn needs from the process that runs it."""
+
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from prism.replies import Event
+
+
+class Interrupted(BaseException):
+    """The call was cancelled. It is no Exception, so that nothing on the way takes it for a failure."""
+
+
+class Control(Protocol):
+    """Each method may wait, and may raise `Interrupted`."""
+
+    def pace(self) -> int:
+        """See `prism.kernels.plan.Pace`."""
+
+    def reserve(self, blocks: int) -> bool:
+        """Get leave to hold this many cache blocks. False means that the cache was dropped meanwhile: look again."""
+
+    def emit(self, event: Event, tokens: int) -> None:
+        """Pass on a piece of the reply, of which `tokens` tokens are now made."""
+
+    def bounded(self) -> AbstractContextManager[None]:
+        """Limit the time and memory of code from the model file."""

@@ -1,0 +1,79 @@
+"""A loaded model: everything that the loader builds once and each actor inherits."""
+
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from prism.errors import ModelError, RejectedInput
+from prism.kernels.cpu.compiler import Compiler
+from prism.kernels.cpu.program import CpuProgram
+from prism.kernels.cpu.sampling import Scores
+from prism.kernels.cpu.targets import choose_target
+from prism.kernels.cpu.team import Team
+from prism.kernels.plan import CACHE_BLOCK, Program
+from prism.models.registry import describe
+from prism.options import Sampling, checked
+from prism.text.template import ChatTemplate
+from prism.text.tokenizer import Tokenizer
+from prism.weights.file import ModelFile
+
+_SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repeat_penalty": "penalty_repeat",
+    "repeat_last_n": "penalty_last_n",
+}
+
+
+def _sampling_defaults(file: ModelFile) -> Sampling:
+    stored = {name: file.metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING_KEYS.items()}
+    if isinstance(stored["top_k"], int):
+        stored["top_k"] = max(0, stored["top_k"])  # some files say -1 for no cut
+    # The file keeps float32, whose 0.95 would show as 0.949999988.
+    stored = {name: float(f"{value:.6g}") if isinstance(value, float) else value for name, value in stored.items()}
+    try:
+        return checked(stored, Sampling)
+    except RejectedInput as error:
+        raise ModelError(f"its sampling defaults are not valid: {error}") from None
+
+
+class Runtime:
+    """Construction checks the file and is quick. `load` does the heavy work."""
+
+    def __init__(self, file: ModelFile, threads: int, cache: Path) -> None:
+        self._file = file
+        self.model = describe(file)
+        self.sampling = _sampling_defaults(file)
+        self.team = Team(Compiler(choose_target(), cache / "kernels"), threads)
+        self.program: Program = CpuProgram(self.model.plan, self.team)
+        self.vocabulary = self.model.plan.logits.width
+
+    @property
+    def quant(self) -> str:
+        weights: Counter[str] = Counter()
+        for tensor in self._file.tensors.values():
+            weights[tensor.format.name] += tensor.size // tensor.format.block_bytes * tensor.format.block_weights
+        return weights.most_common(1)[0][0]
+
+    def context_within(self, memory: int) -> int:
+        """The longest context whose cache fits `memory` beside the weights."""
+        blocks = (memory - self.program.weight_bytes) // self.program.block_bytes
+        if blocks < 1:
+            needed = (self.program.weight_bytes + self.program.block_bytes) / 2**20
+            raise ModelError(
+                f"it needs at least {needed:.1f} MiB of memory, but the budget is {memory / 2**20:.1f} MiB"
+            )
+        return min(blocks * CACHE_BLOCK, self.model.longest_context)
+
+    def load(self, context: int) -> None:
+        self.context = context
+        with ThreadPoolExecutor(min(2, self.team.threads)) as pool:
+            weights, fingerprint = pool.submit(self.program.load, context), pool.submit(self._file.sha256)
+            self.tokenizer = Tokenizer(self._file)
+            weights.result()
+            self.fingerprint = fingerprint.result()
+        self._file.check_unchanged()
+        self.template = ChatTemplate(self._file.get("tokenizer.chat_template", str), self.tokenizer)
+        self.scores = Scores(self.team, self.vocabulary)

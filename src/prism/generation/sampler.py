@@ -1,0 +1,85 @@
+"""Choose the next token: penalties, then temperature, top-k, top-p and min-p."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prism.errors import SessionFault
+from prism.kernels.cpu.sampling import BLOCK, Scores
+from prism.kernels.plan import Pace, Vector
+from prism.options import Sampling
+
+
+class Sampler:
+    def __init__(self, scores: Scores, settings: Sampling, random: np.random.Generator, pace: Pace) -> None:
+        self._scores, self._settings, self._random, self._pace = scores, settings, random, pace
+        self._said: Counter[int] = Counter()
+
+    def choose(self, logits: Vector, context: list[int]) -> int:
+        """`context` is the prompt and the reply so far."""
+        settings, values = self._settings, self._scores.values
+        values[: len(logits)] = logits
+        self._penalise(values, context)
+        peaks = self._scores.peaks(self._pace)
+        best = int(peaks.argmax())  # NaN counts as the highest
+        highest = float(peaks[best])
+        if highest != highest:
+            raise SessionFault("the model gave non-finite logits")
+        if settings.temperature < 1e-30 or settings.top_k == 1:
+            token = best * BLOCK + int(values[best * BLOCK : (best + 1) * BLOCK].argmax())
+        elif 0 < settings.top_k < len(logits):
+            token = self._among_top(peaks, highest)
+        else:
+            token = self._among_all(highest)
+        self._said[token] += 1
+        return token
+
+    def _penalise(self, values: Vector, context: list[int]) -> None:
+        settings = self._settings
+        if settings.repeat_penalty != 1 and settings.repeat_last_n:
+            recent = np.array(context if settings.repeat_last_n < 0 else context[-settings.repeat_last_n :])
+            old = values[recent]
+            values[recent] = np.where(old > 0, old / settings.repeat_penalty, old * settings.repeat_penalty)
+        if self._said and (settings.presence_penalty or settings.frequency_penalty):
+            said, counts = (np.fromiter(column, np.intp) for column in (self._said, self._said.values()))
+            values[said] -= settings.presence_penalty + settings.frequency_penalty * counts
+
+    def _draw(self, weights: NDArray[Any]) -> int:
+        running = weights.cumsum(dtype=np.float64)
+        return int(running.searchsorted((1 - self._random.random()) * running[-1]))
+
+    def _draw_from_nucleus(self, falling: NDArray[Any], total: float) -> int:
+        """Weights are relative to the highest, which comes first."""
+        nucleus = falling[: falling.cumsum(dtype=np.float64).searchsorted(self._settings.top_p * total) + 1]
+        return self._draw(nucleus[nucleus >= self._settings.min_p])
+
+    def _among_top(self, peaks: Vector, highest: float) -> int:
+        values, count = self._scores.values, self._settings.top_k
+        # At least `count` tokens reach the peak of that rank, and only blocks that reach it can hold one.
+        rank = len(peaks) - count
+        floor = np.partition(peaks, rank)[rank] if rank >= 0 else np.partition(values, -count)[-count]
+        blocks = np.flatnonzero(peaks >= floor)
+        rows, columns = np.nonzero(values.reshape(-1, BLOCK)[blocks] >= floor)
+        tokens = blocks[rows] * BLOCK + columns
+        tokens = tokens[np.argsort(-values[tokens], kind="stable")[:count]]
+        weights = np.exp((values[tokens].astype(np.float64) - highest) / self._settings.temperature)
+        return int(tokens[self._draw_from_nucleus(weights, weights.sum())])
+
+    def _among_all(self, highest: float) -> int:
+        settings = self._settings
+        weights, masses = self._scores.weights(highest, 1 / settings.temperature, self._pace)
+        if settings.top_p == 1 and not settings.min_p:
+            first = self._draw(masses) * BLOCK
+            return first + self._draw(weights[first : first + BLOCK])
+        total = float(masses.sum(dtype=np.float64))
+        # All the weights below this floor together come to less than what top-p leaves out.
+        floor = min(1.0, max(settings.min_p, (1 - settings.top_p) * total / len(weights)))
+        tokens = np.flatnonzero(weights >= floor)
+        candidates = weights[tokens]
+        rising = np.sort(candidates)  # several times faster than sorting the tokens by weight
+        rank = self._draw_from_nucleus(rising[::-1], total)
+        weight = rising[-1 - rank]
+        heavier = len(rising) - int(rising.searchsorted(weight, "right"))
+        return int(tokens[candidates == weight][rank - heavier])

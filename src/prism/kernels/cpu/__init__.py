@@ -1,0 +1,1 @@
+"""Plans on the CPU: vector kernels and the thread team."""

@@ -1,0 +1,175 @@
+"""Causal attention over a half-precision cache.
+
+The cache is cut into blocks of positions. For each layer and KV head a block holds keys as (dimension, position) and
+values as (position, dimension), so both products broadcast a scalar over a vector. Softmax runs block by block, and
+blocks start at fixed positions, so a token's result does not depend on the chunk that it came in.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from prism.kernels.cpu.compiler import Step
+from prism.kernels.cpu.dense import accumulate
+from prism.kernels.cpu.rowwise import write_norm
+from prism.kernels.emit import F32, I16, I32, Pointer, Value
+from prism.kernels.memory import round_up
+from prism.kernels.plan import CACHE_BLOCK, ROTARY_STRIDE, Heads
+
+_QUERIES_IN_AN_ITEM = 48
+
+
+def padded_size(heads: Heads) -> int:
+    return round_up(heads.size, 16)
+
+
+def head_halves(heads: Heads) -> int:
+    """Half floats in one block of one KV head."""
+    return CACHE_BLOCK * (heads.size + padded_size(heads))
+
+
+def token_span(heads: Heads) -> int:
+    return max(1, _QUERIES_IN_AN_ITEM // heads.group)
+
+
+@dataclass(frozen=True)
+class Rotation:
+    pairs: int
+    neighbours: bool
+    norm_epsilon: float | None  # None if heads are not normed
+
+
+def _write_rotation(code: Step, head: Pointer, table: Pointer, position: Value, rotation: Rotation) -> None:
+    pairs = rotation.pairs
+    near = table + position % ROTARY_STRIDE * (2 * pairs)
+    far = table + (position // ROTARY_STRIDE + ROTARY_STRIDE) * (2 * pairs)
+    for at, lanes in code.sweep(pairs, code.target.lanes):
+        (cos_a, sin_a), (cos_b, sin_b) = (
+            ((row + at).load(lanes), (row + at + pairs).load(lanes)) for row in (near, far)
+        )
+        cos, sin = cos_a * cos_b - sin_a * sin_b, sin_a * cos_b + cos_a * sin_b
+        if rotation.neighbours:
+            both = (head + 2 * at).load(2 * lanes)
+            first, second = both.shuffle(range(0, 2 * lanes, 2)), both.shuffle(range(1, 2 * lanes, 2))
+        else:
+            first, second = (head + at).load(lanes), (head + at + pairs).load(lanes)
+        first, second = first * cos - second * sin, first * sin + second * cos
+        # Queries and keys meet only each other, so neighbours need not be interleaved again.
+        (head + (2 * at if rotation.neighbours else at)).store(first)
+        (head + (2 * at + lanes if rotation.neighbours else at + pairs)).store(second)
+
+
+def remember(code: Step, heads: Heads, rotation: Rotation) -> None:
+    """Norm and rotate queries and keys in place, and cache keys and values. An item is a KV head of a span."""
+    q, k, v, cache = code.rows(), code.rows(), code.rows(), code.rows(I16)
+    table, q_weight, k_weight = code.array(), code.array(), code.array()
+    kv_head, first, size = code.item % heads.keys, code.item // heads.keys * token_span(heads), heads.size
+
+    def place(head: Pointer, weight: Pointer, position: Value) -> None:
+        if rotation.norm_epsilon is not None:
+            write_norm(code, head, weight, head, size, rotation.norm_epsilon)
+        _write_rotation(code, head, table, position, rotation)
+
+    with code.loop(first, (first + token_span(heads)).min(code.tokens)) as token:
+        position = code.start + token
+        with code.loop(kv_head * heads.group, (kv_head + 1) * heads.group) as head:
+            place(q[token] + head * size, q_weight, position)
+        key, value = k[token] + kv_head * size, v[token] + kv_head * size
+        place(key, k_weight, position)
+        block, offset = cache[position // CACHE_BLOCK] + kv_head * head_halves(heads), position % CACHE_BLOCK
+        for at, lanes in code.sweep(size, code.target.lanes):
+            halves = code.to_half((key + at).load(lanes))
+            for lane in range(lanes):
+                block[(at + lane) * CACHE_BLOCK + offset] = halves.shuffle([lane])
+            row = block + (size * CACHE_BLOCK + offset * padded_size(heads))
+            (row + at).store(code.to_half((value + at).load(lanes)))
+
+
+def _write_product(
+    code: Step,
+    matrix: Pointer,
+    shape: tuple[Value | int, int],
+    scalars: Sequence[Pointer],
+    out: Sequence[Pointer],
+    keep: Sequence[Value] | None,
+) -> None:
+    """out[r] = keep[r] * out[r] + scalars[r] . matrix, for a half-precision matrix of `shape`."""
+    (count, width), lanes = shape, code.target.lanes
+    vectors = min(8, 1 << ((code.target.registers * 3 // 4 // len(out)).bit_length() - 1))
+    for at, piece in code.sweep(width, vectors * lanes):
+        places = [[row + (at + offset) for offset in range(0, piece, lanes)] for row in out]
+        start = [
+            [place.load(lanes) * keep[index] if keep else code.zeros(F32, lanes) for place in row]
+            for index, row in enumerate(places)
+        ]
+
+        def row_of(index: Value, at: Value = at, piece: int = piece) -> list[Value]:
+            row = matrix + (index * width + at)
+            return [code.from_half((row + offset).load(lanes)) for offset in range(0, piece, lanes)]
+
+        for row, sums in zip(places, accumulate(code, start, count, scalars, row_of), strict=True):
+            for place, total in zip(row, sums, strict=True):
+                place.store(total)
+
+
+def _write_softmax(code: Step, scores: Pointer, visible: Value, peak: Pointer, mass: Pointer, size: int) -> Value:
+    """Turn a block's scores into weights, and give the factor by which the earlier blocks' weights shrink."""
+    lanes, offsets = code.target.lanes, range(0, CACHE_BLOCK, code.target.lanes)
+    scaled = [
+        ((scores + at).load(lanes) * (1 / math.sqrt(size))).where(
+            code.constant(I32, range(at, at + lanes)) < visible.to(I32), -math.inf
+        )
+        for at in offsets
+    ]
+    highest = reduce(Value.max, scaled).fold(Value.max).max(peak.load())
+    weights = [(score - highest).exp() for score in scaled]
+    for at, weight in zip(offsets, weights, strict=True):
+        (scores + at).store(weight)
+    shrink = (peak.load() - highest).exp()
+    peak.store(highest)
+    mass.store(mass.load(lanes).fma(shrink, reduce(Value.__add__, weights)))
+    return shrink
+
+
+def attend(code: Step, heads: Heads, query_tiles: tuple[int, ...]) -> None:
+    """An item is a KV head with all its query heads, for a span of tokens, so a block is read once for them all."""
+    q, cache, out = code.rows(), code.rows(I16), code.rows()
+    lanes, size, padded, span = code.target.lanes, heads.size, padded_size(heads), token_span(heads)
+    spans = (code.tokens + span - 1) // span
+    kv_head, first = code.item % heads.keys, (spans - 1 - code.item // heads.keys) * span  # the longest go first
+    tokens = (code.tokens - first).min(span)
+    queries, most = tokens * heads.group, span * heads.group
+    sums, masses, peaks = code.stack(F32, most * padded), code.stack(F32, most * lanes), code.stack(F32, most)
+    scores, shrinks = code.stack(F32, query_tiles[0] * CACHE_BLOCK), code.stack(F32, query_tiles[0])
+
+    def token(query: Value) -> Value:
+        return first + query // heads.group
+
+    def column(query: Value) -> Value:
+        return (kv_head * heads.group + query % heads.group) * size
+
+    with code.loop(0, queries) as query:
+        peaks[query] = -math.inf
+        (masses + query * lanes).store(code.zeros(F32, lanes))
+        for at in range(0, padded, lanes):
+            (sums + (query * padded + at)).store(code.zeros(F32, lanes))
+    with code.loop(0, code.start + first + tokens, CACHE_BLOCK) as position:
+        keys = cache[position // CACHE_BLOCK] + kv_head * head_halves(heads)
+        seen = code.start + 1 - position
+        for query, count in code.tiles(0, queries, query_tiles):
+            tile, rows = [query + index for index in range(count)], [scores + i * CACHE_BLOCK for i in range(count)]
+            filled = (seen + token(tile[-1])).min(CACHE_BLOCK)
+            with code.when(filled > 0):
+                _write_product(code, keys, (size, CACHE_BLOCK), [q[token(r)] + column(r) for r in tile], rows, None)
+                with code.loop(query, query + count) as r:
+                    row = scores + (r - query) * CACHE_BLOCK
+                    shrinks[r - query] = _write_softmax(code, row, seen + token(r), peaks + r, masses + r * lanes, size)
+                keep, totals = [shrinks[index] for index in range(count)], [sums + r * padded for r in tile]
+                _write_product(code, keys + size * CACHE_BLOCK, (filled, padded), rows, totals, keep)
+    with code.loop(0, queries) as query:
+        factor = 1 / (masses + query * lanes).load(lanes).sum()
+        for offset, piece in code.sweep(size, lanes):
+            (out[token(query)] + (column(query) + offset)).store(
+                (sums + (query * padded + offset)).load(piece) * factor
+            )

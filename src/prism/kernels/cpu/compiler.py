@@ -1,0 +1,105 @@
+"""Turn kernels into machine code in this process."""
+
+import ctypes
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llvmlite import binding as llvm
+
+from prism.kernels.cache import cached, optimised
+from prism.kernels.cpu.targets import Target, VectorCode
+from prism.kernels.emit import F32, I64, Pointer, Type, Value
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A row of memory for each token."""
+
+    first: Pointer
+    stride: Value
+
+    def __getitem__(self, token: Value | int) -> Pointer:
+        return self.first + self.stride * token
+
+
+class Step(VectorCode):
+    """The code of a kernel. It does one item of a step, and takes the step's arguments in order."""
+
+    def __init__(self, name: str, target: Target) -> None:
+        super().__init__(name, I64, [I64] * 4)
+        self.target, self.fuses = target, target.modern
+        self.item, self.tokens, self.start = self.arguments[1:]
+        self._words = self.pointer(self.arguments[0], I64)
+        self._taken = 0
+
+    def integer(self) -> Value:
+        self._taken += 1
+        return self._words[self._taken - 1]
+
+    def array(self, element: Type = F32) -> Pointer:
+        return self.pointer(self.integer(), element)
+
+    def rows(self, element: Type = F32) -> Rows:
+        return Rows(self.array(element), self.integer())
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A function that writes code, with the constants that it is specialised for."""
+
+    write: Callable[..., None]
+    constants: tuple[Any, ...] = ()
+
+    @property
+    def identity(self) -> str:
+        return f"{self.write.__module__}.{self.write.__qualname__}{self.constants}"
+
+    @property
+    def symbol(self) -> str:
+        return f"{self.write.__name__}_{hashlib.sha256(self.identity.encode()).hexdigest()[:16]}"
+
+
+Native = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
+"""How Python calls a kernel. The call releases the GIL."""
+
+
+class Compiler:
+    """Owns the machine code, which lives as long as this object does."""
+
+    def __init__(self, target: Target, cache: Path) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        llvm.initialize_native_asmparser()
+        self.target, self._cache = target, cache
+        self._machine = self._new_machine()
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._new_machine())
+        self._addresses: dict[Kernel, int] = {}
+
+    def _new_machine(self) -> llvm.TargetMachine:
+        features = ",".join(f"+{feature}" for feature in self.target.features)
+        family = llvm.Target.from_triple(llvm.get_process_triple())
+        return family.create_target_machine(self.target.cpu, features, opt=3, jit=True)
+
+    def _module(self, kernel: Kernel) -> llvm.ModuleRef:
+        step = Step(kernel.symbol, self.target)
+        kernel.write(step, *kernel.constants)
+        step.finish(0)
+        return optimised(step.module, self._machine)
+
+    def assembly(self, kernel: Kernel) -> str:
+        return str(self._machine.emit_assembly(self._module(kernel)))
+
+    def address(self, kernel: Kernel) -> int:
+        if kernel not in self._addresses:
+            identity = f"{self.target} {kernel.identity}"
+            code = cached(self._cache, identity, lambda: self._machine.emit_object(self._module(kernel)))
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+            self._addresses[kernel] = self._engine.get_function_address(kernel.symbol)
+        return self._addresses[kernel]
+
+    def function(self, write: Callable[..., None], *constants: object) -> Callable[[int, int, int, int], int]:
+        return Native(self.address(Kernel(write, constants)))

@@ -1,0 +1,79 @@
+"""Floating-point weights times float32 activations."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prism.kernels.cpu.compiler import Step
+from prism.kernels.cpu.layout import Layout, prefetch
+from prism.kernels.emit import F32, I16, I32, Pointer, Value, Variable
+from prism.kernels.matrix import Blocks, Floats
+
+_STRIPS = 4
+
+
+def accumulate(
+    code: Step,
+    start: Sequence[Sequence[Value]],
+    count: Value | int,
+    scalars: Sequence[Pointer],
+    vectors: Callable[[Value], Sequence[Value]],
+) -> list[list[Value]]:
+    """start[r][c] plus the sum, over i below `count` and in that order, of scalars[r][i] * vectors(i)[c]."""
+    tile = [[Variable(value) for value in row] for row in start]
+    with code.loop(0, count) as index:
+        loaded = vectors(index)
+        for row, source in zip(tile, scalars, strict=True):
+            for total, factor in zip(row, loaded, strict=True):
+                total.value = factor.fma(source[index], total.value)
+    return [[total.value for total in row] for row in tile]
+
+
+@dataclass(frozen=True)
+class DenseLayout(Layout):
+    coding: Floats
+
+    @property
+    def panel_rows(self) -> int:
+        return _STRIPS * self.target.lanes
+
+    @property
+    def group_bytes(self) -> int:
+        return self.panel_rows * self.coding.bits // 8
+
+    @property
+    def prepared_bytes(self) -> int:
+        return 0
+
+    @property
+    def token_tiles(self) -> tuple[int, ...]:
+        return (6, 2, 1) if self.target.registers == 32 else (3, 1)
+
+    def pack(self, blocks: Blocks, out: NDArray[np.uint8]) -> None:
+        word = f"u{self.coding.bits // 8}"
+        out.view(word)[:] = blocks.codes.view(word).reshape(len(out), self.panel_rows, -1).transpose(0, 2, 1)
+
+    def write_prepare(self, code: Step, x: Pointer, group: Value, out: Pointer) -> None:
+        """Products read the activations as they are."""
+
+    def _load(self, code: Step, weights: Pointer, row: Value | int, lanes: int) -> Value:
+        if self.coding.kind == "f32":
+            return (weights.view(F32) + row).load(lanes)
+        bits = (weights.view(I16) + row).load(lanes)
+        return code.from_half(bits) if self.coding.kind == "f16" else (bits.to(I32) << 16).view(F32)
+
+    def write_tile(self, code: Step, panel: Pointer, groups: Value, tokens: Sequence[Pointer]) -> list[list[Value]]:
+        lanes = self.target.lanes
+
+        def column(index: Value) -> list[Value]:
+            weights = panel + index * self.group_bytes
+            prefetch(code, weights, 0, self.group_bytes)
+            return [self._load(code, weights, strip * lanes, lanes) for strip in range(_STRIPS)]
+
+        zeros = [[code.zeros(F32, lanes)] * _STRIPS] * len(tokens)
+        return accumulate(code, zeros, groups, [token.view(F32) for token in tokens], column)
+
+    def write_decode(self, code: Step, weights: Pointer, row: Value, group: Value, out: Pointer) -> None:
+        out[group] = self._load(code, weights, row, 1)

@@ -1,0 +1,99 @@
+"""What every compute layout provides, and the kernels that all layouts share.
+
+A matrix is cut into panels of rows. A vector lane is a row, so each output has one order of summation, whatever the
+tile, and no product ends in a horizontal sum.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prism.kernels.cpu.compiler import Step
+from prism.kernels.cpu.targets import Target
+from prism.kernels.emit import I8, I32, Pointer, Value
+from prism.kernels.matrix import Blocks
+
+PREFETCH_BYTES = 2048
+
+
+@dataclass(frozen=True)
+class Layout(ABC):
+    target: Target
+
+    @property
+    @abstractmethod
+    def panel_rows(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def group_bytes(self) -> int:
+        """Of weights, for one group of columns in one panel."""
+
+    @property
+    @abstractmethod
+    def prepared_bytes(self) -> int:
+        """Of activations, for one group of one token. Zero if products read the float32 row itself."""
+
+    @property
+    @abstractmethod
+    def token_tiles(self) -> tuple[int, ...]:
+        """How many tokens fit the registers at once, and the smaller tiles that finish a chunk."""
+
+    @abstractmethod
+    def pack(self, blocks: Blocks, out: NDArray[np.uint8]) -> None:
+        """Write whole panels to `out`, of shape (panels, groups, group_bytes)."""
+
+    @abstractmethod
+    def write_prepare(self, code: Step, x: Pointer, group: Value, out: Pointer) -> None:
+        """Turn one group of the activations at `x` into what `write_tile` reads."""
+
+    @abstractmethod
+    def write_tile(self, code: Step, panel: Pointer, groups: Value, tokens: Sequence[Pointer]) -> list[list[Value]]:
+        """A panel times some tokens: for each token, float32 vectors that cover the panel's rows in order."""
+
+    @abstractmethod
+    def write_decode(self, code: Step, weights: Pointer, row: Value, group: Value, out: Pointer) -> None:
+        """Store one group of a panel's row as float32, at its place in the row `out`."""
+
+
+def prefetch(code: Step, weights: Pointer, first: int, last: int) -> None:
+    """Ask for the lines that lie a little ahead of bytes `first` to `last`."""
+    for offset in range(-(-first // 64) * 64, last, 64):
+        code.prefetch(weights + (offset + PREFETCH_BYTES))
+
+
+def prepare(code: Step, layout: Layout) -> None:
+    """An item is a share of one token's groups."""
+    x, out, groups, shares = code.rows(), code.rows(I8), code.integer(), code.integer()
+    token, share = code.item // shares, code.item % shares
+    with code.loop(groups * share // shares, groups * (share + 1) // shares) as group:
+        layout.write_prepare(code, x[token], group, out[token] + group * layout.prepared_bytes)
+
+
+def multiply(code: Step, layout: Layout, token_tiles: tuple[int, ...]) -> None:
+    """An item is a share of the panels times a span of tokens."""
+    weights, x, bias, residual, out = code.array(I8), code.rows(I8), code.array(), code.rows(), code.rows()
+    groups, panels, shares, span = (code.integer() for _ in range(4))
+    spans = (code.tokens + span - 1) // span
+    share, first = code.item // spans, code.item % spans * span
+    for token, count in code.tiles(first, (first + span).min(code.tokens), token_tiles):
+        with code.loop(panels * share // shares, panels * (share + 1) // shares) as panel:
+            tokens = [x[token + offset] for offset in range(count)]
+            tile = layout.write_tile(code, weights + panel * groups * layout.group_bytes, groups, tokens)
+            for offset, sums in enumerate(tile):
+                for index, total in enumerate(sums):
+                    row = panel * layout.panel_rows + index * total.lanes
+                    extra = (bias + row).load(total.lanes) + (residual[token + offset] + row).load(total.lanes)
+                    (out[token + offset] + row).store(total + extra)
+
+
+def embed(code: Step, layout: Layout) -> None:
+    """An item is a token. Rows come from the packed matrix, so tied embeddings are in memory once."""
+    weights, ids, out, groups = code.array(I8), code.array(I32), code.rows(), code.integer()
+    row = ids[code.item].to(groups.element)
+    panel = weights + row // layout.panel_rows * groups * layout.group_bytes
+    with code.loop(0, groups) as group:
+        layout.write_decode(code, panel + group * layout.group_bytes, row % layout.panel_rows, group, out[code.item])

@@ -1,0 +1,65 @@
+"""The passes of sampling that touch the whole vocabulary. They leave a summary for each block of logits."""
+
+from functools import reduce
+
+import numpy as np
+
+from prism.kernels.cpu.compiler import Kernel, Step
+from prism.kernels.cpu.team import Schedule, Task, Team
+from prism.kernels.emit import F32, Value
+from prism.kernels.memory import round_up
+from prism.kernels.plan import Pace, Vector
+
+BLOCK = 128
+_BLOCKS_IN_AN_ITEM = 256
+LOWEST = float(np.finfo(np.float32).min)  # the score of a token that must not be chosen
+
+
+def _peaks(code: Step) -> None:
+    scores, peaks, blocks, lanes = code.array(), code.array(), code.integer(), code.target.lanes
+    first = code.item * _BLOCKS_IN_AN_ITEM
+    with code.loop(first, (first + _BLOCKS_IN_AN_ITEM).min(blocks)) as block:
+        values = [(scores + (block * BLOCK + at)).load(lanes) for at in range(0, BLOCK, lanes)]
+        poison = reduce(lambda total, value: value.fma(0, total), values, code.zeros(F32, lanes))  # NaN unless finite
+        peaks[block] = reduce(Value.max, values).fold(Value.max) + poison.sum()
+
+
+def _weigh(code: Step) -> None:
+    scores, settings, weights, masses, blocks = code.array(), code.array(), code.array(), code.array(), code.integer()
+    first, lanes, highest, coldness = code.item * _BLOCKS_IN_AN_ITEM, code.target.lanes, settings[0], settings[1]
+    with code.loop(first, (first + _BLOCKS_IN_AN_ITEM).min(blocks)) as block:
+        total = code.zeros(F32, lanes)
+        for at in range(0, BLOCK, lanes):
+            score = (scores + (block * BLOCK + at)).load(lanes)
+            weight = ((score - highest) * coldness).exp().where(score > LOWEST, 0)
+            (weights + (block * BLOCK + at)).store(weight)
+            total += weight
+        masses[block] = total.sum()
+
+
+class Scores:
+    """Logits that a sampler may edit, padded to whole blocks."""
+
+    def __init__(self, team: Team, vocabulary: int) -> None:
+        blocks = round_up(vocabulary, BLOCK) // BLOCK
+        self.values = np.full(blocks * BLOCK, LOWEST, np.float32)
+        self._team, self._weights = team, np.empty_like(self.values)
+        self._peaks, self._masses, self._settings = (np.empty(count, np.float32) for count in (blocks, blocks, 2))
+
+        def schedule(kernel: Kernel, *arrays: Vector) -> Schedule:
+            arguments = [*(array.ctypes.data for array in arrays), blocks]
+            return Schedule(team.compiler, [Task(kernel, arguments, -(-blocks // _BLOCKS_IN_AN_ITEM))])
+
+        self._find_peaks = schedule(Kernel(_peaks), self.values, self._peaks)
+        self._find_weights = schedule(Kernel(_weigh), self.values, self._settings, self._weights, self._masses)
+
+    def peaks(self, pace: Pace) -> Vector:
+        """Each block's highest score, or NaN if it holds one that is not finite."""
+        self._team.run(self._find_peaks, pace)
+        return self._peaks
+
+    def weights(self, highest: float, coldness: float, pace: Pace) -> tuple[Vector, Vector]:
+        """exp((score - highest) * coldness) for every token, and each block's sum."""
+        self._settings[:] = highest, coldness
+        self._team.run(self._find_weights, pace)
+        return self._weights, self._masses

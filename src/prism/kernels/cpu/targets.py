@@ -1,0 +1,159 @@
+"""What differs between CPUs: a table of targets, and the few operations that each spells its own way."""
+
+import os
+import platform
+from dataclasses import dataclass
+
+from llvmlite import binding as llvm
+
+from prism.errors import ModelError
+from prism.kernels.emit import F16, F32, I8, I16, I32, VOID, Code, Pointer, Type, Value, vector
+
+X86 = platform.machine() in ("x86_64", "AMD64")
+
+
+@dataclass(frozen=True)
+class Target:
+    """An instruction set. Where an intrinsic is not named, plain LLVM instructions give the same result."""
+
+    name: str
+    cpu: str
+    features: tuple[str, ...]
+    vector_bytes: int
+    registers: int
+    modern: bool = True  # it has fused multiply-add and converts half floats
+    shuffle: str = ""  # sixteen-entry byte look-up
+    byte_pairs: str = ""  # unsigned times signed bytes, added in pairs
+    word_pairs: str = ""
+    sign: str = ""
+    byte_quads: str = ""  # unsigned times signed bytes, added in fours to a sum
+    unsigned_weights: bool = False
+
+    @property
+    def lanes(self) -> int:
+        """Of 32 bits."""
+        return self.vector_bytes // 4
+
+
+AVX512 = Target(
+    "avx512",
+    "cascadelake",
+    ("avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512vnni"),
+    vector_bytes=64,
+    registers=32,
+    shuffle="llvm.x86.avx512.pshuf.b.512",
+    byte_pairs="llvm.x86.avx512.pmaddubs.w.512",
+    byte_quads="llvm.x86.avx512.vpdpbusd.512",
+    unsigned_weights=True,
+)
+AVX2 = Target(
+    "avx2",
+    "x86-64-v3",
+    ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"),
+    vector_bytes=32,
+    registers=16,
+    shuffle="llvm.x86.avx2.pshuf.b",
+    byte_pairs="llvm.x86.avx2.pmadd.ub.sw",
+    word_pairs="llvm.x86.avx2.pmadd.wd",
+    sign="llvm.x86.avx2.psign.b",
+)
+PORTABLE = Target(
+    "portable", "x86-64-v2" if X86 else "generic", (), vector_bytes=16, registers=16 if X86 else 32, modern=not X86
+)
+TARGETS = (AVX512, AVX2, PORTABLE)
+
+
+def supported_targets() -> list[Target]:
+    """Those that this CPU can run, the fastest first."""
+    present = llvm.get_host_cpu_features() if X86 else {}
+    return [target for target in TARGETS if all(present.get(feature) for feature in target.features)]
+
+
+def choose_target() -> Target:
+    """The fastest target, or the one that PRISM_KERNELS names."""
+    usable = {target.name: target for target in supported_targets()}
+    name = os.environ.get("PRISM_KERNELS", "").lower() or next(iter(usable))
+    if name not in usable:
+        raise ModelError(f"PRISM_KERNELS is {name!r}, but this CPU runs only: {', '.join(usable)}")
+    return usable[name]
+
+
+class VectorCode(Code):
+    """Code for one target."""
+
+    target: Target
+
+    def pinned(self, value: Value) -> Value:
+        """The same value, computed here and now. Left alone, LLVM reorders a tile's sums and spills them."""
+        if self.target.vector_bytes == 64 and "avx512f" not in self.target.features:
+            return value  # no one register holds it
+        return self.assembly("", f"={'v' if X86 else 'w'},0,~{{memory}}", value.ir.type, value)
+
+    def escaped(self, element: Type, count: int) -> Pointer:
+        """Stack memory that LLVM will not try to keep in registers."""
+        place = self.stack(element, count)
+        self.assembly("", "r,~{memory}", VOID, place)
+        return place
+
+    def prefetch(self, address: Pointer) -> None:
+        self.call("llvm.prefetch.p0", VOID, address, *(self.value(flag, I32) for flag in (0, 3, 1)))
+
+    def pause(self) -> None:
+        self.assembly("pause" if X86 else "yield", "", VOID)
+
+    def from_half(self, bits: Value) -> Value:
+        if self.target.modern:
+            return bits.view(F16).to(F32)
+        # LLVM would call a helper that is not there. Moving the fields and rescaling also covers subnormals.
+        wide = bits.to(I32)
+        magnitude = (((wide & 0x7FFF) << 13).view(F32) * 2.0**112).view(I32)
+        magnitude = (magnitude | 0x7F800000).where((wide & 0x7FFF) >= 0x7C00, magnitude)
+        return (magnitude | (wide & -0x80000000)).view(F32)
+
+    def to_half(self, value: Value) -> Value:
+        if self.target.modern:
+            return value.to(F16).view(I16)
+        bits = value.abs().view(I32)
+        normal = (bits - (112 << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13  # ties go to even
+        subnormal = (value.abs() + 0.5).view(I32) - 0x3F000000  # the addition does the rounding
+        half = subnormal.where(bits < (113 << 23), normal.min(0x7C00))
+        return (half.where(bits <= 0x7F800000, 0x7E00) | ((value.view(I32) >> 16) & 0x8000)).to(I16)
+
+    def table(self, entries: Pointer) -> Value:
+        """Sixteen bytes, made ready for `look_up`."""
+        return entries.load(16).shuffle([lane % 16 for lane in range(self.target.vector_bytes)])
+
+    def look_up(self, table: Value, indices: Value) -> Value:
+        if self.target.shuffle:
+            return self.call(self.target.shuffle, table.ir.type, table, indices)
+        found = self.zeros(I8, indices.lanes).ir
+        for lane in range(indices.lanes):  # LLVM turns this into one instruction on SSSE3 and NEON
+            found = self.builder.insert_element(found, table.lane(indices.lane(lane)).ir, I32(lane))
+        return Value(self, found)
+
+    def byte_pairs(self, unsigned: Value, signed: Value) -> Value:
+        """int16 sums of two neighbouring products. The caller keeps them in range."""
+        if self.target.byte_pairs:
+            return self.call(self.target.byte_pairs, vector(I16, signed.lanes // 2), unsigned, signed)
+        left, right = unsigned.view(I16), signed.view(I16)
+        return (left & 0xFF) * ((right << 8) >> 8) + left.shifted_down(8) * (right >> 8)
+
+    def dot_start(self, activation_sum: Value) -> Value:
+        """What a run of `dot_quads` starts from: it takes out the offset that makes weights unsigned."""
+        return (activation_sum * (-128 if self.target.unsigned_weights else 0)).broadcast(self.target.lanes)
+
+    def dot_quads(self, total: Value, weights: Value, activations: Value) -> Value:
+        """Add to each int32 lane four products of signed bytes. No activation is -128."""
+        target = self.target
+        if target.sign:
+            magnitudes = weights.abs()
+            pairs = self.byte_pairs(magnitudes, self.call(target.sign, weights.ir.type, activations, weights))
+            return total + self.call(target.word_pairs, total.ir.type, pairs, pairs.like(1))
+        if target.unsigned_weights:
+            weights ^= -128
+        if target.byte_quads:
+            return self.call(target.byte_quads, total.ir.type, total, weights, activations)
+        products = (weights.to(I16, signed=not target.unsigned_weights) * activations.to(I16)).to(I32)
+        for first in range(4):
+            total += products.shuffle(range(first, products.lanes, 4))
+        return total

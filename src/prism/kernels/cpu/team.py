@@ -1,0 +1,188 @@
+"""The thread team, which runs a whole list of steps without the GIL.
+
+Every item of every step has a ticket, and tickets rise for ever. Steps that do not depend on each other form a phase.
+A thread claims the next ticket below READY, and whoever finishes a phase raises READY to the end of the next one. So
+nobody waits for a thread that holds no item, and threads can come and go at any moment.
+"""
+
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from llvmlite import ir
+
+from prism.kernels.cpu.compiler import Compiler, Kernel, Step
+from prism.kernels.emit import I32, I64, Pointer, Value, Variable
+from prism.kernels.plan import Pace
+
+SLICE_NS = 4_000_000  # between calls of `pace`
+_LINGER_NS = 1_500_000  # a helper spins through the gap between two tokens, and then sleeps
+_SPINS = 256
+
+# Words of the control block. Those that change with each item have cache lines of their own.
+_NEXT, _DONE, _READY = 0, 16, 32
+_ALLOWED, _BASE, _END, _TABLE, _MARKS, _TOKENS, _START = range(48, 55)
+# Words of a step's row.
+_FUNCTION, _SHARES, _SPAN, _SINGLE, _WAITS, _ARGUMENTS = range(6)
+_ROW_WORDS = 24
+# Tickets at which a step starts and ends, and at which its phase and the next one end.
+_FIRST, _LAST, _PHASE_END, _NEXT_PHASE_END = range(4)
+
+
+@dataclass(frozen=True)
+class Task:
+    """One step: `shares` items for each `span` tokens."""
+
+    kernel: Kernel
+    arguments: Sequence[int]
+    shares: int = 1
+    span: int = 1
+    single: bool = False  # it sees one token, however many the pass has
+    waits: bool = True  # for every step before it
+
+
+class Schedule:
+    """Steps in the form that threads read."""
+
+    def __init__(self, compiler: Compiler, tasks: Sequence[Task]) -> None:
+        self.tasks = tasks
+        self._table = np.zeros((len(tasks), _ROW_WORDS), np.int64)
+        self._marks = np.zeros((len(tasks), 4), np.int64)
+        for row, task in zip(self._table, tasks, strict=True):
+            words = [compiler.address(task.kernel), task.shares, task.span, task.single, task.waits, *task.arguments]
+            row[: len(words)] = words
+        self.table, self.marks = self._table.ctypes.data, self._marks.ctypes.data
+
+
+def _now(code: Step) -> Value:
+    clock = code.stack(I64, 2)
+    code.call("clock_gettime", I32, code.value(time.CLOCK_MONOTONIC, I32), clock)
+    return clock[0] * 1_000_000_000 + clock[1]
+
+
+def _begin(code: Step) -> None:
+    """Number the items of a schedule, and open its first phase."""
+    control, steps = code.pointer(code.arguments[0], I64), code.arguments[1]
+    table, marks = code.pointer(control[_TABLE], I64), code.pointer(control[_MARKS], I64)
+    control[_BASE] = control[_END]
+    ticket = Variable(control[_END])
+    with code.loop(0, steps) as step:
+        row = table + step * _ROW_WORDS
+        tokens = control[_TOKENS].where(row[_SINGLE].equals(0), 1)
+        marks[4 * step + _FIRST] = ticket.value
+        ticket.value += row[_SHARES] * ((tokens + row[_SPAN] - 1) // row[_SPAN])
+        marks[4 * step + _LAST] = ticket.value
+    control[_END] = ticket.value
+    phase_end, next_end = Variable(ticket.value), Variable(ticket.value)
+    with code.loop(0, steps) as back:
+        step = steps - 1 - back
+        marks[4 * step + _PHASE_END], marks[4 * step + _NEXT_PHASE_END] = phase_end.value, next_end.value
+        with code.when(table[step * _ROW_WORDS + _WAITS].differs(0)):
+            next_end.value, phase_end.value = phase_end.value, marks[4 * step + _FIRST]
+    (control + _READY).update("max", marks[_PHASE_END])
+
+
+def _write_item(code: Step, control: Pointer, ticket: Value, base: Variable, step: Variable) -> None:
+    # The schedule cannot change while this thread holds one of its tickets.
+    step.value = step.value.where(base.value.equals(control[_BASE]), 0)
+    base.value = control[_BASE]
+    marks = code.pointer(control[_MARKS], I64)
+    with code.repeat(lambda: marks[4 * step.value + _LAST] <= ticket):
+        step.value += 1
+    row, mark = code.pointer(control[_TABLE], I64) + step.value * _ROW_WORDS, marks + 4 * step.value
+    phase_end, next_end = mark[_PHASE_END], mark[_NEXT_PHASE_END]
+    function = code.builder.inttoptr(row[_FUNCTION].ir, ir.FunctionType(I64, [I64] * 4).as_pointer())
+    arguments = code.builder.ptrtoint((row + _ARGUMENTS).ir, I64)
+    tokens = control[_TOKENS].where(row[_SINGLE].equals(0), 1)
+    code.builder.call(function, [arguments, (ticket - mark[_FIRST]).ir, tokens.ir, control[_START].ir])
+    with code.when(((control + _DONE).update("add", 1) + 1).equals(phase_end)):
+        (control + _READY).update("max", next_end)
+
+
+def _work(code: Step) -> None:
+    """Do items. Rank 0 gives 1 when all are done and 0 after `patience`; a helper leaves when idle that long."""
+    control, (rank, patience) = code.pointer(code.arguments[0], I64), code.arguments[1:3]
+    leads = rank.equals(0)
+    base, step, spins = (Variable(code.value(-1)) for _ in range(3))
+    until = Variable(_now(code) + patience)
+    with code.repeat(lambda: rank < (control + _ALLOWED).read()):
+        ticket = (control + _NEXT).read()
+        spins.value += 1
+        with code.when(ticket < (control + _READY).read()), code.when((control + _NEXT).swap_if(ticket, ticket + 1)):
+            _write_item(code, control, ticket, base, step)
+            spins.value = code.value(0)
+        with code.when(leads & (ticket >= control[_END])), code.when((control + _DONE).read() >= control[_END]):
+            code.finish(1)
+        with code.when(spins.value > 0):
+            code.pause()
+        with code.when((spins.value % _SPINS).equals(0)):
+            now = _now(code)
+            until.value = until.value.where(leads | (spins.value > 0), now + patience)
+            with code.when(now > until.value):
+                code.finish(0)
+            with code.when(spins.value > 0):
+                code.call("sched_yield", I32)
+
+
+def _abandon(code: Step) -> None:
+    """Hand out no more items, and wait for those in hand."""
+    control = code.pointer(code.arguments[0], I64)
+    claimed = (control + _NEXT).update("xchg", control[_END])
+    with code.repeat(lambda: (control + _DONE).read() < claimed):
+        code.call("sched_yield", I32)
+    control[_DONE] = control[_END]
+
+
+def _swap(code: Step) -> None:
+    address, expected, replacement = code.arguments[:3]
+    with code.when(code.pointer(address, I64).swap_if(expected, replacement)):
+        code.finish(1)
+
+
+class Team:
+    """The calling thread and its helpers. Helpers start when first needed, so a team can be forked before that."""
+
+    def __init__(self, compiler: Compiler, threads: int) -> None:
+        self.compiler, self.threads = compiler, threads
+        self._begin, self._work, self._abandon, self._swap = map(compiler.function, (_begin, _work, _abandon, _swap))
+        self._block = np.zeros(64, np.int64)
+        self._control, self._address = self._block.data, self._block.ctypes.data
+        self._alarms: list[threading.Event] = []
+
+    def _help(self, rank: int, alarm: threading.Event) -> None:
+        while alarm.wait():
+            self._work(self._address, rank, _LINGER_NS, 0)
+            alarm.clear()
+
+    def _muster(self, cores: int) -> None:
+        self._control[_ALLOWED] = cores = min(cores, self.threads)
+        while len(self._alarms) < cores - 1:
+            self._alarms.append(threading.Event())
+            threading.Thread(target=self._help, args=(len(self._alarms), self._alarms[-1]), daemon=True).start()
+        for alarm in self._alarms[: cores - 1]:
+            if not alarm.is_set():
+                alarm.set()
+
+    def swap(self, address: int, expected: int, replacement: int) -> bool:
+        """Compare and swap a 64-bit word, for teams that share cores."""
+        return bool(self._swap(address, expected, replacement, 0))
+
+    def limit(self, cores: int) -> None:
+        """Send home the helpers beyond `cores`, once they finish the items in hand."""
+        self._control[_ALLOWED] = min(cores, self._control[_ALLOWED])
+
+    def run(self, schedule: Schedule, pace: Pace, tokens: int = 1, start: int = 0, steps: int | None = None) -> None:
+        """Run the schedule, or its first `steps`. If `pace` raises, the work stops before the error goes on."""
+        control, cores = self._control, pace()
+        control[_TABLE], control[_MARKS] = schedule.table, schedule.marks
+        control[_TOKENS], control[_START] = tokens, start
+        self._begin(self._address, steps or len(schedule.tasks), 0, 0)
+        try:
+            self._muster(cores)
+            while not self._work(self._address, 0, SLICE_NS, 0):
+                self._muster(pace())
+        except BaseException:
+            self._abandon(self._address, 0, 0, 0)
+            raise

@@ -1,0 +1,60 @@
+"""Private pages from the operating system: they cost nothing until touched, and forks share them until written."""
+
+import ctypes
+import mmap
+import sys
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+HUGE_PAGE = 2 << 20
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0x40
+_FIXED = 0x10
+_FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+_libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+class Pages:
+    """A zero-filled region at a fixed address."""
+
+    def __init__(self, size: int, *, huge: bool = False) -> None:
+        self.size = round_up(max(size, 1), mmap.PAGESIZE)
+        self._huge = huge
+        self._map = mmap.mmap(-1, self.size + HUGE_PAGE, flags=_FLAGS)
+        whole = np.frombuffer(self._map, np.uint8)
+        skipped = -whole.ctypes.data % HUGE_PAGE
+        self.bytes = whole[skipped : skipped + self.size]
+        self.address: int = self.bytes.ctypes.data
+        self._advise()
+
+    def _advise(self) -> None:
+        if self._huge and sys.platform == "linux":
+            with suppress(OSError):  # a kernel built without huge pages
+                self._map.madvise(mmap.MADV_HUGEPAGE)
+
+    def array(self, offset: int, count: int, dtype: DTypeLike) -> NDArray[Any]:
+        return self.bytes[offset : offset + count * np.dtype(dtype).itemsize].view(dtype)
+
+    def freeze(self) -> None:
+        """Make the region read-only, so that a stray write is a crash and not a wrong answer."""
+        if _libc.mprotect(self.address, self.size, mmap.PROT_READ):
+            raise OSError(ctypes.get_errno(), "mprotect failed")
+
+    def release(self, start: int = 0) -> None:
+        """Give back everything from byte `start` on. Mapping over it frees at once on every system."""
+        start = round_up(start, mmap.PAGESIZE)
+        if start < self.size:
+            access = mmap.PROT_READ | mmap.PROT_WRITE
+            if _libc.mmap(self.address + start, self.size - start, access, _FLAGS | _FIXED, -1, 0) == -1:
+                raise OSError(ctypes.get_errno(), "mmap failed")
+            self._advise()

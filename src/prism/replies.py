@@ -1,0 +1,121 @@
+"""What calls give back: replies, stream events, and reports on the model and its sessions."""
+
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+import msgspec
+
+from prism.messages import Message
+from prism.options import Sampling
+
+FinishReason: TypeAlias = Literal["stop", "length", "cancelled"]
+
+
+class TextDelta(msgspec.Struct, frozen=True, tag=True):
+    """More of the reply's content. It is never empty and never splits a character."""
+
+    text: str
+
+
+class ReasoningDelta(msgspec.Struct, frozen=True, tag=True):
+    """More of the reasoning that comes before the content."""
+
+    text: str
+
+
+Event: TypeAlias = TextDelta | ReasoningDelta
+
+
+class Stats(msgspec.Struct, frozen=True, kw_only=True):
+    prompt_tokens: int = 0  # the whole prompt
+    cached_tokens: int = 0  # the part of it that was not computed again
+    generated_tokens: int = 0  # without the stop token
+    context_tokens: int = 0
+    prefill_secs: float = 0.0
+    prefill_tok_s: float = 0.0
+    decode_secs: float = 0.0
+    decode_tok_s: float = 0.0
+    forwards: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    acceptance: float = 0.0
+    queue_secs: float = 0.0
+    first_token_secs: float = 0.0  # from the call, queueing included
+
+
+class Reply(msgspec.Struct, frozen=True, kw_only=True):
+    content: str
+    reasoning: str
+    tool_calls: list[Message] = []
+    token_ids: list[int]
+    finish_reason: FinishReason
+    stats: Stats
+
+    @property
+    def message(self) -> Message:
+        """The reply as the assistant's message in a history."""
+        reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
+        return {"role": "assistant", "content": self.content, **reasoning}
+
+
+def joined(events: list[Event], token_ids: list[int], finish_reason: FinishReason, stats: Stats) -> Reply:
+    content = "".join(event.text for event in events if isinstance(event, TextDelta))
+    reasoning = "".join(event.text for event in events if isinstance(event, ReasoningDelta))
+    return Reply(content=content, reasoning=reasoning, token_ids=token_ids, finish_reason=finish_reason, stats=stats)
+
+
+class Info(msgspec.Struct, frozen=True, kw_only=True):
+    """The model's facts, and every default as it was resolved."""
+
+    model: str
+    path: str
+    fingerprint: str  # the file's SHA-256
+    architecture: str
+    layers: int
+    hidden_size: int
+    vocab_size: int
+    quant: str  # the type that holds the most weights
+    file_bytes: int
+    weight_bytes: int
+    cache_bytes_per_token: int
+    context: int
+    longest_context: int
+    sampling: Sampling
+    device: str
+    kernels: str
+    threads: int
+    memory: int
+    max_sessions: int
+    max_queue: int
+    hang_timeout: float
+    system_tokens: int  # computed once, for all sessions
+    load_secs: float
+
+
+class SessionStatus(msgspec.Struct, frozen=True, kw_only=True):
+    id: int
+    state: Literal["idle", "running", "waiting", "cancelling", "faulted"]
+    pooled: bool
+    pid: int
+    tokens: int  # in its KV cache
+    memory: int  # bytes of the budget that the cache holds
+    fault: str | None
+
+
+class Status(msgspec.Struct, frozen=True, kw_only=True):
+    sessions: list[SessionStatus]
+    queued: int
+    memory_used: int  # weights and caches
+    loader_pid: int | None
+
+
+class Progress(msgspec.Struct, frozen=True, tag=True):
+    """How far a download or a conversion has come, in bytes. `total` is 0 when unknown."""
+
+    stage: Literal["download", "convert"]
+    name: str
+    done: int
+    total: int
+
+
+ProgressCallback: TypeAlias = Callable[[Progress], None]

@@ -1,0 +1,34 @@
+"""Find the first of several strings in text that arrives in pieces."""
+
+from collections.abc import Sequence
+
+
+class StopStrings:
+    """Passes text on, but holds back a tail that could begin a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held = stops, ""
+        self.found = False
+        self.rest = ""  # what followed the stop string
+
+    def feed(self, text: str) -> str:
+        text, self._held = self._held + text, ""
+        # The match that ends first wins, as it would if characters came one at a time.
+        if matches := [(text.index(stop) + len(stop), text.index(stop)) for stop in self._stops if stop in text]:
+            end, start = min(matches)
+            self.found, self.rest = True, text[end:]
+            return text[:start]
+        safe = min((self._partial_start(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    @staticmethod
+    def _partial_start(text: str, stop: str) -> int:
+        start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+        while start >= 0 and not stop.startswith(text[start:]):
+            start = text.find(stop[0], start + 1)
+        return len(text) if start < 0 else start
+
+    def flush(self) -> str:
+        text, self._held = self._held, ""
+        return text

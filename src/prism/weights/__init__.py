@@ -1,0 +1,1 @@
+"""Files to tensors: GGUF, block formats, conversion and the hub."""

@@ -1,0 +1,190 @@
+"""Parse a GGUF header. Every count is checked against the file's size before anything is allocated for it."""
+
+import math
+import os
+import struct
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from prism.errors import ModelError
+from prism.kernels.memory import round_up
+from prism.weights.formats import FORMATS, Q2_0_ID, Q2_0_LEGACY, Format
+
+MAX_HEADER_BYTES = 128 << 20
+MAX_ENTRIES = 1 << 16  # of metadata keys, and of tensors
+MAX_STRINGS = 1 << 21  # in all arrays together
+
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]  # in NumPy's order
+    format: Format
+    offset: int  # from the start of the file
+
+    @property
+    def size(self) -> int:
+        return self.format.size(math.prod(self.shape))
+
+
+class Header(NamedTuple):
+    metadata: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
+class _Entry(NamedTuple):
+    offset: int
+    name: str
+    shape: tuple[int, ...]
+    kind: int
+
+
+class _Cursor:
+    """Reads the start of a file as needed. A mapping would crash the process if the file were cut meanwhile."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._data = descriptor, b""
+        self.size, self.position = os.fstat(descriptor).st_size, 0
+        self._strings = 0
+
+    def _reach(self, end: int) -> None:
+        if end > min(self.size, MAX_HEADER_BYTES):
+            limit = "the end of the file" if end > self.size else f"the limit of {MAX_HEADER_BYTES >> 20} MiB"
+            raise ModelError(f"the header runs past {limit}: the file is cut short or damaged")
+        if end > len(self._data):
+            wanted = min(max(end, 4 * len(self._data), 1 << 20), MAX_HEADER_BYTES)
+            self._data += os.pread(self._descriptor, wanted - len(self._data), len(self._data))
+            if end > len(self._data):
+                raise ModelError("the file shrank while it was being read")
+
+    def take(self, count: int) -> bytes:
+        self._reach(self.position + count)
+        self.position += count
+        return self._data[self.position - count : self.position]
+
+    def number(self, code: str) -> Any:
+        return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}")))[0]
+
+    def strings(self, count: int) -> list[str]:
+        self._reach(self.position + 8 * count)
+        self._strings += count
+        if self._strings > MAX_STRINGS:
+            raise ModelError(f"the header holds more than {MAX_STRINGS} strings")
+        found, data, end, length_at = [], self._data, self.position, _LENGTH.unpack_from
+        for _ in range(count):  # a vocabulary makes this the parser's hot loop
+            start = end + 8
+            if start > len(data) or (end := start + length_at(data, start - 8)[0]) > len(data):
+                self._reach(start)
+                self._reach(end := start + length_at(self._data, start - 8)[0])
+                data = self._data
+            found.append(data[start:end].decode())
+        self.position = end
+        return found
+
+    def value(self, key: str) -> Any:
+        kind = self.number("I")
+        if kind in _NUMBERS:
+            return self.number(_NUMBERS[kind])
+        if kind == _STRING:
+            return self.strings(1)[0]
+        if kind == _ARRAY:
+            kind, count = self.number("I"), self.number("Q")
+            if kind == _STRING:
+                return self.strings(count)
+            if kind in _NUMBERS:
+                element = np.dtype(f"<{_NUMBERS[kind]}")
+                return np.frombuffer(self.take(count * element.itemsize), element)
+        raise ModelError(f"metadata key {key[:80]!r} has the unsupported value type {kind}")
+
+
+def _check_start(cursor: _Cursor) -> None:
+    start = cursor.take(min(cursor.size, 24))
+    if start.startswith(b"version https://git-lfs"):
+        raise ModelError("this is a Git LFS pointer, not the model; fetch it with `git lfs pull`")
+    if start.lstrip().startswith(b"<"):
+        raise ModelError("this is a web page, not a GGUF file; the download went wrong")
+    if not start.startswith(b"GGUF"):
+        raise ModelError("this is not a GGUF file" if start else "the file is empty")
+    cursor.position = 4
+    if (version := cursor.number("I")) not in (2, 3):
+        raise ModelError(f"GGUF version {version} is not supported; Prism reads little-endian versions 2 and 3")
+
+
+def _entry(cursor: _Cursor) -> _Entry:
+    name, rank = cursor.strings(1)[0], cursor.number("I")
+    if not 1 <= rank <= 4:
+        raise ModelError(f"tensor {name[:80]!r} has {rank} dimensions")
+    shape = tuple(reversed([cursor.number("Q") for _ in range(rank)]))
+    kind, offset = cursor.number("I"), cursor.number("Q")
+    if kind not in FORMATS:
+        raise ModelError(f"tensor {name[:80]!r} has the unknown type {kind}")
+    if 0 in shape or shape[-1] % FORMATS[kind].block_weights:
+        raise ModelError(f"tensor {name[:80]!r} has the shape {shape}, which does not fit {FORMATS[kind].name}")
+    return _Entry(offset, name, shape, kind)
+
+
+def _q2_format(entries: list[_Entry], alignment: int, data_bytes: int) -> Format:
+    """The layout of type 42 under which the tensors follow each other and fill the file."""
+
+    def fits(candidate: Format) -> bool:
+        end = 0
+        for offset, _, shape, kind in entries:
+            chosen = candidate if kind == Q2_0_ID else FORMATS[kind]
+            if offset != round_up(end, alignment) or shape[-1] % chosen.block_weights:
+                return False
+            end = offset + chosen.size(math.prod(shape))
+        return end <= data_bytes <= round_up(end, alignment)
+
+    fitting = list(filter(fits, (FORMATS[Q2_0_ID], Q2_0_LEGACY)))
+    if len(fitting) != 1:
+        verdict = "both groups of 64 and of 128" if fitting else "neither groups of 64 nor of 128; is the file whole?"
+        raise ModelError(f"the sizes of its Q2_0 tensors fit {verdict}")
+    return fitting[0]
+
+
+def _place(entries: list[_Entry], metadata: dict[str, Any], cursor: _Cursor) -> dict[str, Tensor]:
+    alignment = metadata.get("general.alignment", 32)
+    if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
+        raise ModelError("general.alignment is not a power of two")
+    end = start = round_up(cursor.position, alignment)
+    formats = FORMATS
+    if any(entry.kind == Q2_0_ID for entry in entries):
+        if "TQ2_0_G128" in (
+            str(metadata.get(key)) for key in ("general.quantization_version", "oxibonsai.quant_format")
+        ):
+            raise ModelError("OxiBonsai's TQ2_0_G128 layout is not supported")
+        formats = FORMATS | {Q2_0_ID: _q2_format(entries, alignment, cursor.size - start)}
+    tensors: dict[str, Tensor] = {}
+    for offset, name, shape, kind in entries:
+        if name in tensors:
+            raise ModelError(f"tensor {name[:80]!r} is listed twice")
+        if start + offset < end or offset % alignment:
+            raise ModelError(f"tensor {name[:80]!r} is misaligned or overlaps another")
+        tensors[name] = Tensor(name, shape, formats[kind], start + offset)
+        if (end := start + offset + tensors[name].size) > cursor.size:
+            raise ModelError(f"the file is cut short: tensor {name[:80]!r} ends at byte {end} of {cursor.size}")
+    return tensors
+
+
+def read_header(descriptor: int) -> Header:
+    cursor = _Cursor(descriptor)
+    _check_start(cursor)
+    tensor_count, key_count = cursor.number("Q"), cursor.number("Q")
+    if max(tensor_count, key_count) > MAX_ENTRIES:
+        raise ModelError(f"the header is damaged: it claims {tensor_count} tensors and {key_count} metadata keys")
+    metadata: dict[str, Any] = {}
+    try:
+        for _ in range(key_count):
+            if (key := cursor.strings(1)[0]) in metadata:
+                raise ModelError(f"metadata key {key[:80]!r} is listed twice")
+            metadata[key] = cursor.value(key)
+        entries = sorted(_entry(cursor) for _ in range(tensor_count))
+    except UnicodeDecodeError:
+        raise ModelError("the header is damaged: it holds text that is not UTF-8") from None
+    return Header(metadata, _place(entries, metadata, cursor))
