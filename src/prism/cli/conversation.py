@@ -1,4 +1,4 @@
-"""The interactive side of `prism chat`. The supervisor's loop has a thread of its own, as `input` needs the main one."""
+"""The interactive side of `prism chat`. `input` needs the main thread, so the event loop has another."""
 
 from concurrent.futures import wait
 from contextlib import ExitStack, suppress

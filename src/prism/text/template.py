@@ -58,7 +58,7 @@ def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
 
 def _as_templates_expect(message: Message) -> Message:
     content = message["content"] or ""
-    shaped = message | {
+    shaped: Message = message | {
         "role": "system" if message["role"] == "developer" else message["role"],
         "content": content if isinstance(content, str) else "".join(part["text"] for part in content),
     }

@@ -120,7 +120,7 @@ class Tokenizer:
     def _sort_tokens(self, template: str) -> None:
         """Some added tokens are markup. The others, such as runs of spaces, are words that match in any text."""
         self._marker_ids = {text: index for index, text in self._of_type(_CONTROL)}
-        self._word_ids = {}
+        self._word_ids: dict[str, int] = {}
         for index, text in self._of_type([TokenType.USER_DEFINED]):
             is_markup = _CHAT_MARKUP.fullmatch(text) or (text.strip() and text in template)
             (self._marker_ids if is_markup else self._word_ids)[text] = index

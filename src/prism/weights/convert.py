@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import struct
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -58,7 +59,10 @@ def _write(checkpoint: Checkpoint, path: Path, progress: ProgressCallback, stack
     names = get_tensor_name_map(MODEL_ARCH[checkpoint.architecture.upper()], checkpoint.config["num_hidden_layers"])
     sources, total = [], 0
     for shard in checkpoint.weight_files():
-        file: Any = stack.enter_context(safe_open(shard, "numpy"))  # type: ignore[no-untyped-call, unused-ignore]
+        try:
+            file: Any = stack.enter_context(safe_open(shard, "numpy"))
+        except SafetensorError as error:
+            raise ModelError(f"{shard.name} is damaged: {error}") from None
         for key in file.keys():  # noqa: SIM118  (it is not a mapping)
             tied = key == "lm_head.weight" and checkpoint.config.get("tie_word_embeddings")
             if tied or key.endswith("rotary_emb.inv_freq"):
@@ -99,10 +103,8 @@ def converted(folder: Path, cache: Path, progress: ProgressCallback) -> Path:
                 if not target.exists():  # another process may have made it while this one waited
                     with written_atomically(target) as path, ExitStack() as stack:
                         _write(checkpoint, path, progress, stack)
-    except SafetensorError as error:
-        raise ModelError(f"a safetensors file is damaged: {error}") from None
     except KeyError as error:
         raise ModelError(f"the checkpoint's settings lack {error}") from None
-    except (TypeError, ValueError, ArithmeticError) as error:
+    except (TypeError, ValueError, ArithmeticError, AttributeError, struct.error) as error:
         raise ModelError(f"the checkpoint's settings are not valid: {error}") from None
     return target

@@ -5,7 +5,7 @@ import math
 import os
 import stat
 from pathlib import Path
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,9 +47,9 @@ class ModelFile:
         value = self.metadata.get(key)
         if kind is float and type(value) is int:
             value = float(value)
-        if value is not None and (type(value) is not kind or (kind is float and not math.isfinite(value))):
+        if value is not None and (type(value) is not kind or (isinstance(value, float) and not math.isfinite(value))):
             raise ModelError(f"metadata key {key} should be a {kind.__name__}, not {value!r:.40}")
-        return cast("T | None", value)
+        return value
 
     def value(self, key: str, kind: type[T], default: T | None = None) -> T:
         if (value := self.get(key, kind)) is not None:

@@ -18,7 +18,7 @@ def fork(name: str, work: Callable[[], None], keep: Iterable[int]) -> int:
     status = 1
     try:
         first = 3
-        for descriptor in [*sorted(keep), max(map(int, os.listdir("/dev/fd"))) + 1]:  # noqa: PTH208
+        for descriptor in [*sorted(keep), max(map(int, os.listdir("/dev/fd"))) + 1]:
             os.closerange(first, descriptor)
             first = descriptor + 1
         if sys.platform == "linux":

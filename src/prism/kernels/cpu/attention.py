@@ -93,8 +93,12 @@ def _write_product(
     scalars: Sequence[Pointer],
     out: Sequence[Pointer],
     keep: Sequence[Value] | None,
+    ahead: Value | None,
 ) -> None:
-    """out[r] = keep[r] * out[r] + scalars[r] . matrix, for a half-precision matrix of `shape`."""
+    """out[r] = keep[r] * out[r] + scalars[r] . matrix, for a half-precision matrix of `shape`.
+
+    The matrix that lies `ahead` of this one is fetched meanwhile.
+    """
     (count, width), lanes = shape, code.target.lanes
     vectors = min(8, 1 << ((code.target.registers * 3 // 4 // len(out)).bit_length() - 1))
     for at, piece in code.sweep(width, vectors * lanes):
@@ -106,6 +110,9 @@ def _write_product(
 
         def row_of(index: Value, at: Value = at, piece: int = piece) -> list[Value]:
             row = matrix + (index * width + at)
+            if ahead is not None:
+                for line in range(0, piece, 32):
+                    code.prefetch(row + (ahead + line), level=2)
             return [code.from_half((row + offset).load(lanes)) for offset in range(0, piece, lanes)]
 
         for row, sums in zip(places, accumulate(code, start, count, scalars, row_of), strict=True):
@@ -132,16 +139,19 @@ def _write_softmax(code: Step, scores: Pointer, visible: Value, peak: Pointer, m
     return shrink
 
 
-def attend(code: Step, heads: Heads, query_tiles: tuple[int, ...]) -> None:
+def attend(code: Step, heads: Heads, one_token: bool) -> None:
     """An item is a KV head with all its query heads, for a span of tokens, so a block is read once for them all."""
     q, cache, out = code.rows(), code.rows(I16), code.rows()
     lanes, size, padded, span = code.target.lanes, heads.size, padded_size(heads), token_span(heads)
     spans = (code.tokens + span - 1) // span
+    # One token's queries fit a tile or two exactly, and it waits on memory rather than on arithmetic.
+    tiles = sorted({min(heads.group, 6), heads.group % 6} - {0}, reverse=True) if one_token else [6, 2, 1]
+    ahead = cache.stride if one_token else None
     kv_head, first = code.item % heads.keys, (spans - 1 - code.item // heads.keys) * span  # the longest go first
     tokens = (code.tokens - first).min(span)
     queries, most = tokens * heads.group, span * heads.group
     sums, masses, peaks = code.stack(F32, most * padded), code.stack(F32, most * lanes), code.stack(F32, most)
-    scores, shrinks = code.stack(F32, query_tiles[0] * CACHE_BLOCK), code.stack(F32, query_tiles[0])
+    scores, shrinks = code.stack(F32, tiles[0] * CACHE_BLOCK), code.stack(F32, tiles[0])
 
     def token(query: Value) -> Value:
         return first + query // heads.group
@@ -157,16 +167,17 @@ def attend(code: Step, heads: Heads, query_tiles: tuple[int, ...]) -> None:
     with code.loop(0, code.start + first + tokens, CACHE_BLOCK) as position:
         keys = cache[position // CACHE_BLOCK] + kv_head * head_halves(heads)
         seen = code.start + 1 - position
-        for query, count in code.tiles(0, queries, query_tiles):
+        for query, count in code.tiles(0, queries, tiles):
             tile, rows = [query + index for index in range(count)], [scores + i * CACHE_BLOCK for i in range(count)]
             filled = (seen + token(tile[-1])).min(CACHE_BLOCK)
             with code.when(filled > 0):
-                _write_product(code, keys, (size, CACHE_BLOCK), [q[token(r)] + column(r) for r in tile], rows, None)
+                sources = [q[token(r)] + column(r) for r in tile]
+                _write_product(code, keys, (size, CACHE_BLOCK), sources, rows, None, ahead)
                 with code.loop(query, query + count) as r:
                     row = scores + (r - query) * CACHE_BLOCK
                     shrinks[r - query] = _write_softmax(code, row, seen + token(r), peaks + r, masses + r * lanes, size)
                 keep, totals = [shrinks[index] for index in range(count)], [sums + r * padded for r in tile]
-                _write_product(code, keys + size * CACHE_BLOCK, (filled, padded), rows, totals, keep)
+                _write_product(code, keys + size * CACHE_BLOCK, (filled, padded), rows, totals, keep, ahead)
     with code.loop(0, queries) as query:
         factor = 1 / (masses + query * lanes).load(lanes).sum()
         for offset, piece in code.sweep(size, lanes):

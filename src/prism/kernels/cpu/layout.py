@@ -16,7 +16,7 @@ from prism.kernels.cpu.targets import Target
 from prism.kernels.emit import I8, I32, Pointer, Value
 from prism.kernels.matrix import Blocks
 
-PREFETCH_BYTES = 2048
+PREFETCH_BYTES = 3072
 
 
 @dataclass(frozen=True)

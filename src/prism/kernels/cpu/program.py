@@ -29,7 +29,7 @@ from prism.kernels.plan import (
 CHUNK = 192
 _PROMPT_SPAN = 48  # tokens in one item of a product
 _PROMPT_ITEM_WEIGHTS = 1 << 20  # keeps an item to about a millisecond, which bounds the time to cancel
-_TOKEN_ITEM_BYTES = 192 << 10
+_TOKEN_ITEM_BYTES = 384 << 10
 
 
 def _stride(x: Activations) -> int:
@@ -66,8 +66,11 @@ class CpuProgram:
     def logits(self) -> Vector:
         return self._latest.logits
 
+    def lowered(self, tokens: int) -> "_Lowering":
+        return self._token if tokens == 1 else self._prompt
+
     def forward(self, tokens: list[int], start: int, pace: Pace, *, logits: bool) -> None:
-        self._latest = lowered = self._token if len(tokens) == 1 else self._prompt
+        self._latest = lowered = self.lowered(len(tokens))
         self.ids[: len(tokens)] = tokens
         self.team.run(lowered.schedule, pace, len(tokens), start, None if logits else lowered.body_steps)
 
@@ -171,6 +174,7 @@ class _Lowering:
                 arguments = *self._rows(op.x), *x, matrix.groups, shares
                 self._add(Task(Kernel(layout.prepare, (form,)), arguments, shares, single=single), [op.x], [form])
         panels = -(-matrix.rows // form.panel_rows)
+        tiles: tuple[int, ...]
         if self._tokens == 1 or single:
             tiles, span, wanted = (1,), 1, -(-panels * matrix.groups * form.group_bytes // _TOKEN_ITEM_BYTES)
         else:
@@ -197,9 +201,5 @@ class _Lowering:
         self._add(
             Task(Kernel(attention.remember, (heads, rotation)), arguments, heads.keys, span), [op.v], [op.q, op.k]
         )
-        if self._tokens == 1:
-            tiles = sorted({min(heads.group, 6), max(1, heads.group % 6)}, reverse=True)
-        else:
-            tiles = [6, 2, 1]
-        kernel = Kernel(attention.attend, (heads, tuple(tiles)))
+        kernel = Kernel(attention.attend, (heads, self._tokens == 1))
         self._add(Task(kernel, (*self._rows(op.q), *cache, *self._rows(op.out)), heads.keys, span), [op.q], [op.out])

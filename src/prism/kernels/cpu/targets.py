@@ -21,8 +21,8 @@ class Target:
     features: tuple[str, ...]
     vector_bytes: int
     registers: int
+    shuffle: str  # sixteen-entry byte look-up
     modern: bool = True  # it has fused multiply-add and converts half floats
-    shuffle: str = ""  # sixteen-entry byte look-up
     byte_pairs: str = ""  # unsigned times signed bytes, added in pairs
     word_pairs: str = ""
     sign: str = ""
@@ -58,7 +58,13 @@ AVX2 = Target(
     sign="llvm.x86.avx2.psign.b",
 )
 PORTABLE = Target(
-    "portable", "x86-64-v2" if X86 else "generic", (), vector_bytes=16, registers=16 if X86 else 32, modern=not X86
+    "portable",  # what NumPy itself needs: SSE4.2, or any ARM64
+    "x86-64-v2" if X86 else "generic",
+    (),
+    vector_bytes=16,
+    registers=16 if X86 else 32,
+    shuffle="llvm.x86.ssse3.pshuf.b.128" if X86 else "llvm.aarch64.neon.tbl1.v16i8",
+    modern=not X86,
 )
 TARGETS = (AVX512, AVX2, PORTABLE)
 
@@ -95,8 +101,8 @@ class VectorCode(Code):
         self.assembly("", "r,~{memory}", VOID, place)
         return place
 
-    def prefetch(self, address: Pointer) -> None:
-        self.call("llvm.prefetch.p0", VOID, address, *(self.value(flag, I32) for flag in (0, 3, 1)))
+    def prefetch(self, address: Pointer, level: int = 1) -> None:
+        self.call("llvm.prefetch.p0", VOID, address, *(self.value(flag, I32) for flag in (0, 4 - level, 1)))
 
     def pause(self) -> None:
         self.assembly("pause" if X86 else "yield", "", VOID)
@@ -124,12 +130,7 @@ class VectorCode(Code):
         return entries.load(16).shuffle([lane % 16 for lane in range(self.target.vector_bytes)])
 
     def look_up(self, table: Value, indices: Value) -> Value:
-        if self.target.shuffle:
-            return self.call(self.target.shuffle, table.ir.type, table, indices)
-        found = self.zeros(I8, indices.lanes).ir
-        for lane in range(indices.lanes):  # LLVM turns this into one instruction on SSSE3 and NEON
-            found = self.builder.insert_element(found, table.lane(indices.lane(lane)).ir, I32(lane))
-        return Value(self, found)
+        return self.call(self.target.shuffle, table.ir.type, table, indices)
 
     def byte_pairs(self, unsigned: Value, signed: Value) -> Value:
         """int16 sums of two neighbouring products. The caller keeps them in range."""

@@ -1,0 +1,101 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pexpect
+import pytest
+
+from tests.support.tiny import Tiny, scripted
+
+PRISM = str(Path(sys.executable).with_name("prism"))
+
+
+def chat(*arguments, stdin=b"", **environment):
+    command = [PRISM, "chat", *map(str, arguments)]
+    return subprocess.run(command, input=stdin, capture_output=True, env=os.environ | environment, check=False)
+
+
+def test_one_answer_from_an_option_a_pipe_or_the_environment(tiny):
+    expected = chat(tiny, "--prompt", "- two\nlines", "--seed", 1, "--max-tokens", 20, "--system", "S")
+    assert re.fullmatch(rb"[a-z]{20}\n", expected.stdout) and b"tokens/s" in expected.stderr
+    settings = {"PRISM_MODEL": str(tiny), "PRISM_SEED": "1", "PRISM_MAX_TOKENS": "20", "PRISM_SYSTEM": "S"}
+    assert chat(stdin=b"\xef\xbb\xbf- two\r\nlines\r\n\r\n", **settings).stdout == expected.stdout
+
+
+def test_exit_statuses(tiny, slow, tmp_path):
+    model = Tiny()
+    model.tensors["output_norm.weight"][0] = np.inf
+    for arguments, stdin, status, words in [
+        ([tiny, "--temperature", "hot"], b"Hi", 2, b"hot"),
+        ([tiny, "--temperature", "-1"], b"Hi", 2, b"temperature"),
+        ([tiny], b" \n", 2, b"empty"),
+        ([tiny], b"caf\xe9 noir", 2, b"UTF-8"),
+        ([tiny, "--context", 20], b"Hi" * 20, 2, b"context holds 20"),
+        ([tmp_path / "absent.gguf"], b"Hi", 3, b"absent.gguf: No such file"),
+        ([slow, "--timeout", 0.1], b"x" * 30_000, 4, b"timeout"),
+        ([model.write(tmp_path / "bad.gguf")], b"Hi", 5, b"non-finite"),
+    ]:
+        result = chat(*arguments, stdin=stdin)
+        assert (result.returncode, result.stdout, result.stderr.count(b"\n")) == (status, b"", 1)
+        assert words in result.stderr
+
+
+def test_a_closed_pipe_ends_it_quietly(tiny):
+    command = [PRISM, "chat", tiny, "--prompt", "Hi"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.read(1)
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+@pytest.fixture
+def terminal():
+    spawned = []
+
+    def spawn(*arguments):
+        environment = os.environ | {"TERM": "xterm", "NO_COLOR": "1"}
+        spawned.append(pexpect.spawn(PRISM, ["chat", *map(str, arguments)], env=environment, encoding="utf-8"))
+        spawned[-1].expect("commands.*> ")
+        return spawned[-1]
+
+    yield spawn
+    for child in spawned:
+        child.close(force=True)
+
+
+def test_a_conversation_on_a_terminal(slow, terminal):
+    child = terminal(slow)
+
+    def enter(line, pattern):
+        child.sendline(line)
+        child.expect(pattern)
+        found = child.match
+        child.expect("> ")
+        return found
+
+    child.sendline("Hi")
+    child.expect("[a-z]{30}")
+    child.sendintr()
+    child.expect("tokens/s.*stopped.*> ")
+    child.sendintr()
+    child.expect("leaves.*> ")
+    enter("new\x01/", "session 2")  # Ctrl-A goes to the start of the line
+    enter("/switch 9", "1, 2")
+    enter("/switch 1", "session 1")
+    os.kill(int(enter("/status", r"\* +1 +idle +(\d+) ")[1]), signal.SIGKILL)
+    enter("Hi", "(?s)SIGKILL.*needs /reset")
+    enter("/reset", "is reset")
+    enter("/status", r"\* +1 +idle +\d+ +0 ")
+    child.sendeof()
+    child.expect(pexpect.EOF)
+    assert child.wait() == 0
+
+
+def test_escape_codes_do_not_reach_the_terminal(terminal, tmp_path):
+    child = terminal(scripted(["\x1b]0;title\x07", "\u009b2J end"]).write(tmp_path / "model.gguf"))
+    child.sendline("Hi")
+    child.expect_exact("␛]0;title␇\ufffd2J end")

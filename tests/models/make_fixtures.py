@@ -1,0 +1,38 @@
+"""Record what transformers computes in float32, so that the tests need no PyTorch: python -m tests.models.make_fixtures"""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.checkpoints import CONFIGS, POSITIONS, PROMPT, SMOLLM, write_checkpoint
+from tests.support.reference import log_softmax
+from tests.support.texts import CONVERSATION
+
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+def logits(model, tokens):
+    with torch.no_grad():
+        loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+        return loaded(torch.tensor([tokens])).logits[0].numpy()
+
+
+def main():
+    with tempfile.TemporaryDirectory() as scratch:
+        small = {
+            name: logits(write_checkpoint(Path(scratch, name), config), PROMPT)[POSITIONS]
+            for name, config in CONFIGS.items()
+        }
+    np.savez_compressed(FIXTURES / "small.npz", **small)
+    tokens = AutoTokenizer.from_pretrained(SMOLLM).apply_chat_template(CONVERSATION, add_generation_prompt=True)
+    chances = log_softmax(logits(SMOLLM, tokens := tokens["input_ids"]))
+    likeliest = np.argsort(-chances)[:, :32]
+    top = np.take_along_axis(chances, likeliest, 1).astype(np.float32)
+    np.savez_compressed(FIXTURES / "smollm.npz", tokens=tokens, likeliest=likeliest.astype(np.uint16), chances=top)
+
+
+if __name__ == "__main__":
+    main()

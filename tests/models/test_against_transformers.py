@@ -1,0 +1,39 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import prism
+from prism.weights.convert import converted
+from tests.support.checkpoints import CONFIGS, POSITIONS, PROMPT, write_checkpoint
+from tests.support.reference import all_logits, last_logits, load, log_softmax, relative_error
+from tests.support.texts import CONVERSATION
+
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_small_models(name, tmp_path):
+    program = load(converted(write_checkpoint(tmp_path / name, CONFIGS[name]), tmp_path, lambda _: None))
+    with np.load(FIXTURES / "small.npz") as fixtures:
+        for position, expected in zip(POSITIONS, fixtures[name], strict=True):
+            found = last_logits(program, PROMPT[: position + 1])
+            assert relative_error(found, expected) < (0.04 if name.endswith("q8") else 0.002)
+
+
+def test_smollm_stays_close_to_float32(smollm):
+    with np.load(FIXTURES / "smollm.npz") as fixture:
+        tokens, likeliest, expected = fixture["tokens"].tolist(), fixture["likeliest"], np.exp(fixture["chances"])
+    found = np.exp(np.take_along_axis(log_softmax(all_logits(load(smollm), tokens)), likeliest.astype(int), 1))
+    expected, found = (np.column_stack([top, np.maximum(1e-7, 1 - top.sum(1))]) for top in (expected, found))
+    assert (expected * np.log(expected / found)).sum(1).mean() < 0.004
+    assert (found[:, :-1].argmax(1) == 0).mean() > 0.93
+
+
+async def test_smollm_reads_the_same_tokens_and_answers(smollm):
+    async with prism.Supervisor(smollm) as supervisor:
+        with np.load(FIXTURES / "smollm.npz") as fixture:
+            assert await supervisor.tokenize(CONVERSATION) == fixture["tokens"].tolist()
+        reply = await supervisor.chat("What is the capital of France?", temperature=0)
+    assert "Paris" in reply.content
+    assert reply.finish_reason == "stop"

@@ -1,0 +1,1 @@
+"""Small models, independent references and process checks that the tests share."""

@@ -1,0 +1,50 @@
+"""A stand-in for the Hugging Face hub, on loopback."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "c0" * 20
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def _answer(self, status, body, **headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), "X-Repo-Commit": COMMIT, **headers}.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def do_GET(self):
+        self.server.requests.append((self.command, self.path, dict(self.headers)))
+        match = re.match(r"(/api/models)?/([^/]+/[^/?]+)(?:/resolve/[^/]+/([^?]+))?", self.path)
+        if not match or (files := self.server.repositories.get(match[2])) is None:
+            return self._answer(404, b"{}", X_Error_Code="RepoNotFound")
+        if match[1]:
+            listing = {"id": match[2], "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            return self._answer(200, json.dumps(listing).encode())
+        return self._answer(200, files[match[3]], ETag=f'"{hashlib.sha256(files[match[3]]).hexdigest()}"')
+
+    do_HEAD = do_GET
+
+
+@contextmanager
+def hub(repositories, monkeypatch, home):
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.repositories, server.requests = repositories, []
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HOME", str(home))
+        monkeypatch.delenv("HF_HUB_CACHE", raising=False)
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        threading.Thread(target=server.serve_forever, args=(0.02,)).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

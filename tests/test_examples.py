@@ -1,0 +1,33 @@
+import asyncio
+import json
+import os
+import signal
+
+import httpx
+import uvicorn
+
+from examples.fastapi_service import app
+from tests.support.processes import eventually
+
+
+async def test_the_fastapi_service(slow, monkeypatch):
+    monkeypatch.setenv("PRISM_MODEL", str(slow))
+    server = uvicorn.Server(uvicorn.Config(app, host="127.0.0.1", port=0, log_level="error"))
+    serving = asyncio.ensure_future(server.serve())
+    try:
+        await eventually(lambda: server.started, 60)
+        address = f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}"
+        question = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 30_000}
+        async with httpx.AsyncClient(base_url=address, trust_env=False) as client:
+            async with client.stream("POST", "/stream", json=question) as response:
+                assert json.loads(await anext(lines := response.aiter_lines()))["text"]
+            await eventually(lambda: app.state.supervisor.status().sessions[0].state == "idle", 2)
+            async with client.stream("POST", "/stream", json=question) as response:
+                await anext(lines := response.aiter_lines())
+                os.kill(app.state.supervisor.status().sessions[0].pid, signal.SIGKILL)
+                assert "error" in json.loads([line async for line in lines][-1])
+            assert len((await client.post("/chat", json=question | {"max_tokens": 5})).json()["content"]) == 5
+            assert (await client.post("/chat", json={"messages": []})).status_code == 400
+    finally:
+        server.should_exit = True
+        await serving

@@ -1,0 +1,96 @@
+import pytest
+from gguf import TokenType
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bench import llama_cpp
+from prism import ModelError, RejectedInput
+from prism.text.template import ChatTemplate
+from prism.text.tokenizer import Tokenizer
+from prism.weights.file import ModelFile
+from tests.support.tiny import CHATML, END, MARKERS, START, Tiny
+
+TRICKY = st.lists(st.sampled_from([*MARKERS, "<|im_", "end|>", "<", "|>", "\n", " "]) | st.text(max_size=5)).map(
+    "".join
+)
+
+
+def tokenizer_of(path):
+    with ModelFile(path) as file:
+        return Tokenizer(file)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny):
+    return tokenizer_of(tiny)
+
+
+def decoded(tokenizer, ids):
+    return b"".join(map(tokenizer.piece, ids)).decode()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen2", "llama-bpe", "llama-spm"])
+def test_llama_cpp_vectors(name, shared):
+    tokenizer = tokenizer_of(llama_cpp.source() / f"models/ggml-vocab-{name}.gguf")
+    stem = shared / f"formats/tokenizer/ggml-vocab-{name}.gguf"
+    texts = stem.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    for text, line in zip(texts, stem.with_suffix(".gguf.out").read_text().splitlines(), strict=True):
+        assert tokenizer.encode(text) == list(map(int, line.split()))
+        assert decoded(tokenizer, tokenizer.encode(text)) == " " * (tokenizer.adds_space and text != "") + text
+
+
+def test_sentence_piece_joins_by_score_and_falls_back_to_bytes(tmp_path):
+    pieces = {"▁": -9, "a": -9, "b": -9, "c": -9, "ab": -2, "bc": -1, "▁a": -3}
+    tokens = ["<s>", "<|im_end|>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    model = Tiny(tokens=tokens, types=[TokenType.CONTROL] * 2 + [TokenType.BYTE] * 256 + [TokenType.NORMAL] * 7)
+    model.metadata |= {"tokenizer.ggml.model": "llama", "tokenizer.ggml.bos_token_id": 0}
+    model.metadata["tokenizer.ggml.scores"] = [0.0] * 258 + [float(score) for score in pieces.values()]
+    tokenizer = tokenizer_of(model.write(tmp_path / "model.gguf"))
+    assert [tokens[token] for token in tokenizer.encode("abc abé")] == ["▁a", "bc", "▁", "ab", "<0xC3>", "<0xA9>"]
+    assert decoded(tokenizer, tokenizer.encode("abc <s>é")) == " abc <s>é"
+    assert tokenizer.opening == [0]
+
+
+@given(TRICKY)
+def test_plain_text_gives_no_marker_and_comes_back_whole(tokenizer, text):
+    ids = tokenizer.encode(text)
+    assert not {tokenizer.tokens[token] for token in ids} & set(MARKERS)
+    assert decoded(tokenizer, ids) == text
+
+
+@given(st.lists(TRICKY, min_size=1, max_size=4))
+def test_only_the_template_makes_markers(tokenizer, texts):
+    joining = "<|im_start|>{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}><|im_end|>"
+    rendered = ChatTemplate(joining, tokenizer).render([{"role": "user", "content": text} for text in texts])
+    assert tokenizer.encode_marked(rendered) == [START, *tokenizer.encode("".join(texts) + ">"), END]
+
+
+def test_parts_and_the_developer_role(tokenizer):
+    parts = [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}]
+    rendered = ChatTemplate(CHATML, tokenizer).render([{"role": "developer", "content": parts}])
+    expected = [START, *b"system\n<|im_end|>", END, *b"\n", START, *b"assistant\n"]
+    assert tokenizer.encode_marked(rendered) == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "error", "words"),
+    [
+        (None, RejectedInput, "no chat template"),
+        ("{{ raise_exception('roles must alternate') }}", RejectedInput, "roles must alternate"),
+        ("{% if %}", ModelError, "TemplateSyntaxError"),
+        ("{{ messages.__class__.__mro__ }}", ModelError, "SecurityError"),
+        ("{{ messages.append(1) }}", ModelError, "SecurityError"),
+        ("{{ 9 ** (9 ** 9) }}", ModelError, "too large"),
+    ],
+)
+def test_bad_templates(tokenizer, source, error, words):
+    with pytest.raises(error, match=words):
+        ChatTemplate(source, tokenizer).render([{"role": "user", "content": "Hi"}])
+
+
+def test_an_unknown_split_rule_is_not_guessed(tmp_path):
+    model = Tiny()
+    model.metadata["tokenizer.ggml.pre"] = "novel"
+    with pytest.raises(ModelError, match="'novel' is not supported"):
+        tokenizer_of(model.write(tmp_path / "model.gguf"))

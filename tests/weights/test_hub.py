@@ -1,0 +1,59 @@
+import shutil
+
+import pytest
+
+import prism
+from prism.weights.hub import choose_files
+from tests.support.checkpoints import CONFIGS, write_checkpoint
+from tests.support.hub import hub
+
+TERNARY = [f"T-{name}.gguf" for name in ("F16", "PQ2_0", "Q2_0", "Q2_0_g64", "mmproj-Q8_0", "dspark-Q2_0")]
+
+
+@pytest.mark.parametrize(
+    ("listing", "quant", "expected"),
+    [
+        (["Bonsai.gguf", "Bonsai-Q1_0.gguf", "README.md"], None, "Bonsai-Q1_0.gguf"),
+        (["Bonsai.gguf", "mmproj.gguf"], None, "Bonsai.gguf"),
+        (TERNARY, None, "T-PQ2_0.gguf"),
+        (TERNARY, "q2_0", "T-Q2_0.gguf"),
+        (TERNARY, "Q2_0_G64", "T-Q2_0_g64.gguf"),
+        (["m.BF16.gguf", "m.F16.gguf"], "f16", "m.F16.gguf"),
+    ],
+)
+def test_the_right_file_is_picked(listing, quant, expected):
+    assert choose_files(listing, quant) == [expected]
+
+
+def test_doubt_lists_the_choices():
+    with pytest.raises(prism.ModelError, match=r"several.*a-F16.gguf, a-Q8_0.gguf"):
+        choose_files(["a-Q8_0.gguf", "a-F16.gguf"], None)
+    with pytest.raises(prism.ModelError, match=r"no file fits Q8_0.*T-F16"):
+        choose_files(TERNARY, "Q8_0")
+
+
+async def test_download_convert_and_then_start_without_the_hub(tiny, tmp_path, monkeypatch):
+    folder = write_checkpoint(tmp_path / "source", CONFIGS["qwen3-q8"])
+    repositories = {
+        "org/packed": {"m-F32.gguf": tiny.read_bytes()},
+        "org/plain": {p.name: p.read_bytes() for p in folder.iterdir()},
+    }
+    steps, paths = [], {}
+    with hub(repositories, monkeypatch, tmp_path / "hf") as server:
+        for name in ("org/packed@main:f32", "org/plain"):
+            async with prism.Supervisor(name, progress=steps.append, cache_dir=tmp_path / "cache") as supervisor:
+                paths[name] = supervisor.info.path
+        assert {(step.stage, step.name) for step in steps} >= {("download", "m-F32.gguf"), ("convert", "Q8_0")}
+        with pytest.raises(prism.ModelError, match="org/absent: the hub has no such repository"):
+            await prism.Supervisor("org/absent").__aenter__()
+        server.requests.clear()
+        for name in ("org/local.gguf", "./org/local", "/org/local", "~/org-local", "not a name"):
+            with pytest.raises(prism.ModelError, match=r"(?i)no such file"):
+                await prism.Supervisor(name).__aenter__()
+        async with prism.Supervisor("org/plain", cache_dir=tmp_path / "cache") as supervisor:
+            assert (await supervisor.chat("Hi", max_tokens=2, ignore_eos=True)).stats.generated_tokens == 2
+        assert server.requests == []
+    shutil.rmtree(tmp_path / "cache/names")  # as if another program had filled the hub's cache
+    for name, path in paths.items():
+        async with prism.Supervisor(name, cache_dir=tmp_path / "cache") as supervisor:
+            assert supervisor.info.path == path
