@@ -4,6 +4,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import uvloop
 from hypothesis import settings
 
 import prism
@@ -22,6 +23,11 @@ def _own_cache(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PRISM_CACHE_DIR", str(request.config.cache.mkdir("prism")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _libuv_started():
+    uvloop.new_event_loop().close()  # libuv opens a pipe for the whole process, which is no leak of Prism's
 
 
 @pytest.fixture(autouse=True)

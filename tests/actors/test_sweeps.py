@@ -17,7 +17,7 @@ import prism
 from prism.actors.actor import Actor
 from tests.support.processes import eventually
 
-TURN = {"turn": "x" * 40, "max_tokens": 6}  # the reply crosses into a second cache block
+TURN = {"turn": "x" * 42, "max_tokens": 6}  # the reply crosses into a second cache block
 
 
 def at_step(patch, pid, step, act):

@@ -84,7 +84,6 @@ class Pool:
 
     @asynccontextmanager
     async def _seated(self, seats: Seats, deadline: Deadline) -> AsyncIterator[None]:
-        self.check_usable()
         with deadline.enforced():
             await seats.take()
         try:

@@ -130,7 +130,8 @@ class Spawner:
                 elif actor:
                     actor.close()
         except (PrismError, OSError) as error:
-            log().error("actor_not_started", kind=type(error).__name__)
+            if not self._closed:
+                log().error("actor_not_started", kind=type(error).__name__)
             self._failure = (
                 error if isinstance(error, PrismError) else Overloaded(f"no actor could be started: {error}")
             )

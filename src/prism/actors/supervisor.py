@@ -111,6 +111,7 @@ class Supervisor:
         return self._pool.status()
 
     def _deadline(self, timeout: float | None) -> Deadline:
+        self._pool.check_usable()
         return Deadline(resolve({"timeout": timeout}, self.info.sampling).timeout)
 
     @asynccontextmanager
@@ -140,6 +141,7 @@ class Supervisor:
     async def _pooled(
         self, prompt: Prompt, salt: str | None, given: CallOptions, *, streamed: bool
     ) -> AsyncIterator[Stream]:
+        self._pool.check_usable()
         _text("cache_salt", salt)
         options = resolve(given, self.info.sampling)
         request = Generate(prompt, options, (fresh_seed(options.seed), 0), borrowed=True, streamed=streamed)

@@ -1,7 +1,7 @@
 """Cores pass between actors through a shared table of expiring leases.
 
 The table has a word for each core, which holds an actor's slot and the time at which its lease ends, and a ticket for
-each actor that waits. A holder renews its leases every few milliseconds, and hands any beyond its fair share to the
+each actor that waits: the time at which it began to. A holder renews its leases every few milliseconds, and hands any beyond its fair share to the
 longest waiter. The table is a hint: a lease that is out of date or absurd counts as none, and no wait is unbounded.
 """
 
@@ -42,11 +42,11 @@ class Leases:
 
     def _read(self) -> tuple[int, list[int], list[int | None], list[int]]:
         """The time, each core's word and owner, and the waiters in order."""
-        words = self._cores.tolist()
+        words, tickets = self._cores.tolist(), self._tickets.copy()
         now = _now()
         owners = [word % SLOTS if now < word // SLOTS <= now + _LEASE else None for word in words]
-        waiting = self._tickets.nonzero()[0]
-        return now, words, owners, waiting[self._tickets[waiting].argsort()].tolist() if len(waiting) else []
+        waiting = [(ticket, slot) for slot in tickets.nonzero()[0].tolist() if 0 < (ticket := tickets[slot]) <= now]
+        return now, words, owners, [slot for _, slot in sorted(waiting)]
 
     def _assign(self, core: int, seen: int, slot: int | None) -> bool:
         word = 0 if slot is None else (_now() + _LEASE) * SLOTS + slot
@@ -88,8 +88,7 @@ class Leases:
             return self._count
         self._count = self._balance()
         while not self._count:
-            self._pids[self._slot] = os.getpid()
-            self._tickets[self._slot] = self._tickets[self._slot] or began
+            self._pids[self._slot], self._tickets[self._slot] = os.getpid(), began
             if count := self._balance():  # a core may have come free before the ticket was there to see
                 self._count = count
                 break
