@@ -23,20 +23,34 @@ def source() -> Path:
     return folder
 
 
-def tool(name: str) -> Path:
-    """One of llama.cpp's programs. Building needs CMake and a C++ compiler."""
-    build = source() / "build"
+def tool(name: str, device: str = "cpu") -> Path:
+    """One of llama.cpp's programs. Building needs CMake and a C++ compiler, and nvcc for the GPU."""
+    build = source() / ("build" if device == "cpu" else "build-cuda")
     if not (build / "bin" / name).exists():
         flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF"]
         flags += [f"-DLLAMA_BUILD_{part}=OFF" for part in ("TESTS", "EXAMPLES", "SERVER")]
+        flags += ["-DGGML_CUDA=ON", "-DCMAKE_CUDA_ARCHITECTURES=native"] * (device == "cuda")
         subprocess.run(["cmake", "-S", source(), "-B", build, *flags], check=True, stdout=sys.stderr)
         subprocess.run(["cmake", "--build", build, f"-j{os.cpu_count()}", "-t", name], check=True, stdout=sys.stderr)
     return build / "bin" / name
 
 
-def rates(model: Path, threads: int, prompt: int, generate: int) -> tuple[float, float]:
+def rates(model: Path, threads: int, prompt: int, generate: int, device: str = "cpu") -> tuple[float, float]:
     """Tokens a second for a prompt and for generation, by llama-bench."""
-    options = ["-m", model, "-t", threads, "-p", prompt, "-n", generate, "-r", 1, "-o", "json"]
-    output = subprocess.run([tool("llama-bench"), *map(str, options)], check=True, capture_output=True).stdout
+    options = [
+        "-m",
+        model,
+        "-t",
+        threads,
+        "-p",
+        prompt,
+        "-n",
+        generate,
+        "-r",
+        1 if device == "cpu" else 5,
+        "-o",
+        "json",
+    ]
+    output = subprocess.run([tool("llama-bench", device), *map(str, options)], check=True, capture_output=True).stdout
     first, second = (test["avg_ts"] for test in json.loads(output))
     return first, second

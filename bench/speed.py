@@ -24,7 +24,7 @@ async def prism_rates(supervisor: prism.Supervisor, prompt: int, generate: int) 
     """On the caller's clock, in a fresh session, with default sampling, and streaming each token."""
     tokens = np.random.default_rng().integers(100, min(30_000, supervisor.info.vocab_size), prompt + 1).tolist()
     async with supervisor.session() as session:
-        await anyio.sleep(0.1)  # the spare that replaces this actor is being forked
+        await anyio.sleep(0.1 if supervisor.info.device == "cpu" else 2)  # the next spare actor is starting
         began = time.perf_counter()
         await session.complete(tokens[1:], max_tokens=1, ignore_eos=True)
         read = time.perf_counter()
@@ -38,13 +38,15 @@ def spread(values: list[float]) -> str:
     return f"{statistics.median(values):.1f} ({min(values):.1f}-{max(values):.1f})"
 
 
-async def compare(name: str, threads: int | None, prompt: int, generate: int, rounds: int, peer: bool) -> str:
+async def compare(
+    name: str, device: str, threads: int | None, prompt: int, generate: int, rounds: int, peer: bool
+) -> str:
     ours, theirs = [], []
-    async with prism.Supervisor(find_model(name), threads=threads) as supervisor:
+    async with prism.Supervisor(find_model(name), threads=threads, device=device) as supervisor:
         info = supervisor.info
         for _ in range(rounds):
             if peer:
-                theirs.append(llama_cpp.rates(Path(info.path), info.threads, prompt, generate))
+                theirs.append(llama_cpp.rates(Path(info.path), info.threads, prompt, generate, device))
             ours.append(await prism_rates(supervisor, prompt, generate))
     cells = [f"{name} ({info.kernels}, {info.threads} threads)"]
     for column in range(2):
@@ -55,13 +57,19 @@ async def compare(name: str, threads: int | None, prompt: int, generate: int, ro
 
 
 def main(
-    *models: str, threads: int | None = None, prompt: int = 512, generate: int = 128, rounds: int = 3, peer: bool = True
+    *models: str,
+    device: str = "cpu",
+    threads: int | None = None,
+    prompt: int = 512,
+    generate: int = 128,
+    rounds: int = 3,
+    peer: bool = True,
 ) -> None:
     """Print tokens a second as the median (least-most) of the rounds. A model is SIZE:TYPE, or what Prism takes."""
     print("| Model | Prompt: Prism | llama.cpp | Ratio | Generation: Prism | llama.cpp | Ratio |")
     print("|---" * 7 + "|")
     for name in models or ("1.7B:Q1_0", "8B:Q1_0", SMOLLM):
-        print(anyio.run(compare, name, threads, prompt, generate, rounds, peer), flush=True)
+        print(anyio.run(compare, name, device, threads, prompt, generate, rounds, peer), flush=True)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import numbers
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, TypedDict, TypeVar
+from typing import Annotated, Any, Literal, TypedDict, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -15,6 +15,7 @@ T = TypeVar("T")
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 
+Device = Literal["cpu", "cuda", "auto"]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Seconds = Annotated[float, Meta(ge=0)]

@@ -81,8 +81,8 @@ class Info(msgspec.Struct, frozen=True, kw_only=True):
     context: int
     longest_context: int
     sampling: Sampling
-    device: str
-    kernels: str
+    device: Literal["cpu", "cuda"]
+    kernels: str  # the instruction set, or the GPU's name
     threads: int
     memory: int
     max_sessions: int

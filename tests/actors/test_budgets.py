@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import prism
-from prism.actors.child.machine import spare_memory, usable_cores
+from prism.kernels.cpu.machine import spare_memory, usable_cores
 from prism.options import parse_size
 from tests.support.processes import cpu_seconds, descriptors, eventually
 
@@ -80,7 +80,7 @@ async def test_cache_memory_is_committed_as_used_and_really_given_back(slow):
     async with prism.Supervisor(slow) as supervisor:
         size = supervisor.info.cache_bytes_per_token * 3000
         memory = supervisor.info.weight_bytes + size * 3 // 2
-    async with prism.Supervisor(slow, memory=memory, context=8192, max_queue=0) as supervisor:
+    async with prism.Supervisor(slow, memory=memory, context=8192, max_queue=0) as supervisor:  # noqa: SIM117
         async with supervisor.session() as one, supervisor.session() as two:
             await one.complete("a" * 10, max_tokens=1)
             own = lambda: psutil.Process(one.pid).memory_full_info().uss  # noqa: E731

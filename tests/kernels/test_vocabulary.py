@@ -5,12 +5,13 @@ import pytest
 
 from prism import ModelError
 from prism.kernels.cache import cached
-from prism.kernels.cpu.compiler import Compiler, Kernel
+from prism.kernels.cpu.compiler import Compiler
 from prism.kernels.cpu.dot import DotLayout
 from prism.kernels.cpu.layout import multiply
 from prism.kernels.cpu.lookup import LookupLayout
 from prism.kernels.cpu.targets import AVX2, AVX512, PORTABLE, X86, choose_target
 from prism.kernels.emit import F32, I16
+from prism.kernels.kernel import Kernel
 from prism.kernels.matrix import Levels
 
 

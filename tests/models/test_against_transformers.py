@@ -21,13 +21,18 @@ def test_small_models(name, tmp_path):
             assert relative_error(found, expected) < (0.04 if name.endswith("q8") else 0.002)
 
 
-def test_smollm_stays_close_to_float32(smollm):
+def check_close_to_float32(logits):
     with np.load(FIXTURES / "smollm.npz") as fixture:
         tokens, likeliest, expected = fixture["tokens"].tolist(), fixture["likeliest"], np.exp(fixture["chances"])
-    found = np.exp(np.take_along_axis(log_softmax(all_logits(load(smollm), tokens)), likeliest.astype(int), 1))
+    found = np.exp(np.take_along_axis(log_softmax(logits(tokens)), likeliest.astype(int), 1))
     expected, found = (np.column_stack([top, np.maximum(1e-7, 1 - top.sum(1))]) for top in (expected, found))
-    assert (expected * np.log(expected / found)).sum(1).mean() < 0.004
+    # Over the whole vocabulary llama.cpp has 0.00425 on these tokens (bench/accuracy.py). Lumping the tail gives less.
+    assert (expected * np.log(expected / found)).sum(1).mean() < 0.00425
     assert (found[:, :-1].argmax(1) == 0).mean() > 0.93
+
+
+def test_smollm_stays_close_to_float32(smollm):
+    check_close_to_float32(lambda tokens: all_logits(load(smollm), tokens))
 
 
 async def test_smollm_reads_the_same_tokens_and_answers(smollm):

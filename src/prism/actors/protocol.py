@@ -17,7 +17,7 @@ import msgspec
 
 from prism.errors import ContextOverflow, ModelError, PrismError, RejectedInput, SessionFault
 from prism.messages import Prompt
-from prism.options import Count, Options, Positive, Seconds
+from prism.options import Count, Device, Options, Positive, Seconds
 from prism.replies import Event, Info, Progress, Reply
 
 T = TypeVar("T")
@@ -61,6 +61,7 @@ class Load(_Message, frozen=True):
     memory: int | None = None
     system: str | None = None
     cache_dir: str | None = None
+    device: Device = "cpu"
     path: str = ""
     fingerprint: str | None = None
 

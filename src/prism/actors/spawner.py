@@ -50,7 +50,7 @@ class Spawner:
         except OSError as error:
             raise ModelError(f"{self._request.model}: no process could be started for it: {error}") from error
         info = loaded.info
-        resolved = {name: getattr(info, name) for name in ("threads", "context", "memory", "fingerprint")}
+        resolved = {name: getattr(info, name) for name in ("threads", "context", "memory", "device", "fingerprint")}
         self._request = msgspec.structs.replace(self._request, **resolved)
         self.memory = MemoryBudget(loaded.blocks, info.max_queue)
         self._around = Surroundings(self._background, self.memory, info.hang_timeout, info.context)

@@ -8,6 +8,7 @@ from importlib.metadata import version
 import cyclopts
 
 from prism.cli.chat import chat
+from prism.cli.devices import devices
 from prism.cli.terminal import complain
 from prism.errors import DeadlineExceeded, ModelError, Overloaded, PrismError, RejectedInput, SessionFault
 
@@ -24,6 +25,7 @@ app = cyclopts.App(
     result_action="return_value",
 )
 app.command(chat)
+app.command(devices)
 
 
 def main() -> int:

@@ -8,6 +8,7 @@ from cyclopts import Parameter
 
 from prism.actors.supervisor import Supervisor
 from prism.cli.terminal import loading
+from prism.options import Device
 
 
 @Parameter(name="*")
@@ -21,6 +22,9 @@ class Resources:
 
     memory: str | None = None
     """The budget for weights and caches, such as 6GiB."""
+
+    device: Device = "cpu"
+    """Where to compute. `auto` takes a GPU if there is one."""
 
     cache_dir: str | None = None
     """Where downloads, converted models and compiled kernels go."""

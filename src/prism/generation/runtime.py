@@ -10,9 +10,11 @@ from prism.kernels.cpu.program import CpuProgram
 from prism.kernels.cpu.sampling import Scores
 from prism.kernels.cpu.targets import choose_target
 from prism.kernels.cpu.team import Team
+from prism.kernels.cuda.driver import Gpu, choose_gpu
+from prism.kernels.cuda.program import CudaProgram
 from prism.kernels.plan import CACHE_BLOCK, Program
 from prism.models.registry import describe
-from prism.options import Sampling, checked
+from prism.options import Device, Sampling, checked
 from prism.text.template import ChatTemplate
 from prism.text.tokenizer import Tokenizer
 from prism.weights.file import ModelFile
@@ -39,16 +41,29 @@ def _sampling_defaults(file: ModelFile) -> Sampling:
         raise ModelError(f"its sampling defaults are not valid: {error}") from None
 
 
+def _gpu_for(device: Device) -> Gpu | None:
+    try:
+        return None if device == "cpu" else choose_gpu()
+    except ModelError:
+        if device == "auto":
+            return None
+        raise
+
+
 class Runtime:
     """Construction checks the file and is quick. `load` does the heavy work."""
 
-    def __init__(self, file: ModelFile, threads: int, cache: Path) -> None:
+    def __init__(self, file: ModelFile, threads: int, cache: Path, device: Device = "cpu") -> None:
         self._file = file
         self.model = describe(file)
         self.sampling = _sampling_defaults(file)
         self.team = Team(Compiler(choose_target(), cache / "kernels"), threads)
-        self.program: Program = CpuProgram(self.model.plan, self.team)
-        self.vocabulary = self.model.plan.logits.width
+        self.gpu = _gpu_for(device)
+        plan = self.model.plan
+        self.program: Program = (
+            CudaProgram(plan, self.gpu, threads, cache / "kernels") if self.gpu else CpuProgram(plan, self.team)
+        )
+        self.vocabulary = plan.logits.width
 
     @property
     def quant(self) -> str:
@@ -69,11 +84,15 @@ class Runtime:
 
     def load(self, context: int) -> None:
         self.context = context
+        if self.gpu:  # this forks, so no other thread may be running
+            self.program.load(context)
         with ThreadPoolExecutor(min(2, self.team.threads)) as pool:
-            weights, fingerprint = pool.submit(self.program.load, context), pool.submit(self._file.sha256)
+            jobs = [] if self.gpu else [pool.submit(self.program.load, context)]
+            fingerprint = pool.submit(self._file.sha256)
             self.tokenizer = Tokenizer(self._file)
-            weights.result()
+            for job in jobs:
+                job.result()
             self.fingerprint = fingerprint.result()
         self._file.check_unchanged()
         self.template = ChatTemplate(self._file.get("tokenizer.chat_template", str), self.tokenizer)
-        self.scores = Scores(self.team, self.vocabulary)
+        self.scores = Scores(self.team, self.vocabulary, alone=bool(self.gpu))

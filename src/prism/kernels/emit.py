@@ -254,6 +254,7 @@ class Code:
     """One function being written, and its control flow."""
 
     fuses = True
+    space = 0  # the address space that integer addresses refer to
 
     def __init__(self, name: str, result: Type, parameters: Sequence[Type]) -> None:
         self.module = ir.Module()
@@ -276,8 +277,8 @@ class Code:
     def value(self, operand: Operand, element: Type = I64) -> Value:
         return operand if isinstance(operand, Value) else self.constant(element, [operand])
 
-    def pointer(self, address: Value, element: Type, space: int = 0) -> Pointer:
-        return Pointer(self, self.builder.inttoptr(address.ir, ir.PointerType(addrspace=space)), element)
+    def pointer(self, address: Value, element: Type) -> Pointer:
+        return Pointer(self, self.builder.inttoptr(address.ir, ir.PointerType(addrspace=self.space)), element)
 
     def stack(self, element: Type, count: int) -> Pointer:
         self._allocations.position_before(self._entry)

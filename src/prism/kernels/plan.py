@@ -184,16 +184,16 @@ class Plan:
         rotaries = {id(rotary): rotary.table(context) for rotary in self._named(Rotary)}
         return Constants({id(None): zeros, **vectors, **rotaries})
 
-    def slots(self) -> dict[Activations, Activations]:
+    def slots(self, reads: Callable[[Operation], list[Activations]] = inputs) -> dict[Activations, Activations]:
         """For each result, the first result whose memory it can take over, since nothing reads that any more."""
-        last_reader = {x: operation for operation in self.operations for x in inputs(operation)}
+        last_reader = {x: operation for operation in self.operations for x in reads(operation)}
         slots: dict[Activations, Activations] = {}
         free: list[Activations] = []
         for operation in self.operations:
             out = operation.out
             slots[out] = next((slot for slot in free if vars(slot) == vars(out)), out)
             free = [slot for slot in free if slot is not slots[out]]
-            free += {slots[x]: None for x in inputs(operation) if last_reader[x] is operation}
+            free += {slots[x]: None for x in reads(operation) if last_reader[x] is operation}
         return slots
 
 
@@ -208,6 +208,9 @@ class Program(Protocol):
     weight_bytes: int
     block_bytes: int  # of cache, for each CACHE_BLOCK positions
     descriptors: list[int]  # that a fork must keep
+
+    def spare_memory(self) -> int:
+        """How much of the device's memory weights and caches may take by default."""
 
     def load(self, context: int) -> None:
         """Read the weights and compile the kernels. This leaves no thread behind."""

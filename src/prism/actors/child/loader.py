@@ -13,7 +13,6 @@ from prism.actors.child.bounds import bounded
 from prism.actors.child.forking import fork
 from prism.actors.child.inference import InferenceActor
 from prism.actors.child.leases import Leases
-from prism.actors.child.machine import spare_memory, usable_cores
 from prism.actors.child.naming import naming
 from prism.actors.child.priming import prime
 from prism.actors.child.startup import Host
@@ -21,6 +20,7 @@ from prism.actors.protocol import Failed, Load, Loaded
 from prism.errors import ModelError, PrismError, RejectedInput
 from prism.generation.cache import TokenCache
 from prism.generation.runtime import Runtime
+from prism.kernels.cpu.machine import usable_cores
 from prism.kernels.plan import CACHE_BLOCK
 from prism.replies import Info
 from prism.storage import cache_root
@@ -32,10 +32,11 @@ class Loader:
         self._host, self._request = host, request
         self._table = mmap.mmap(host.shared[0], protocol.TABLE_BYTES)
         self._actors: set[int] = set()
-        self._memory = request.memory or spare_memory()
         with ModelFile(Path(request.path)) as file:
             self._file_bytes = file.size
-            self._runtime = runtime = Runtime(file, request.threads or usable_cores(), cache_root(request.cache_dir))
+            threads = request.threads or usable_cores()
+            self._runtime = runtime = Runtime(file, threads, cache_root(request.cache_dir), request.device)
+            self._memory = request.memory or runtime.program.spare_memory()
             longest, affordable = runtime.model.longest_context, runtime.context_within(self._memory)
             if (request.context or 0) > longest:
                 raise RejectedInput(f"context cannot be {request.context}: this model's longest is {longest}")
@@ -72,8 +73,8 @@ class Loader:
             context=runtime.context,
             longest_context=runtime.model.longest_context,
             sampling=runtime.sampling,
-            device="cpu",
-            kernels=runtime.team.compiler.target.name,
+            device="cuda" if runtime.gpu else "cpu",
+            kernels=runtime.gpu.name if runtime.gpu else runtime.team.compiler.target.name,
             threads=runtime.team.threads,
             memory=self._memory,
             max_sessions=request.max_sessions,

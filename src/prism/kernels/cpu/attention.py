@@ -7,15 +7,15 @@ blocks start at fixed positions, so a token's result does not depend on the chun
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 
 from prism.kernels.cpu.compiler import Step
 from prism.kernels.cpu.dense import accumulate
 from prism.kernels.cpu.rowwise import write_norm
 from prism.kernels.emit import F32, I16, I32, Pointer, Value
+from prism.kernels.kernel import Rotation, rotary_turn
 from prism.kernels.memory import round_up
-from prism.kernels.plan import CACHE_BLOCK, ROTARY_STRIDE, Heads
+from prism.kernels.plan import CACHE_BLOCK, Heads
 
 _QUERIES_IN_AN_ITEM = 48
 
@@ -33,22 +33,10 @@ def token_span(heads: Heads) -> int:
     return max(1, _QUERIES_IN_AN_ITEM // heads.group)
 
 
-@dataclass(frozen=True)
-class Rotation:
-    pairs: int
-    neighbours: bool
-    norm_epsilon: float | None  # None if heads are not normed
-
-
 def _write_rotation(code: Step, head: Pointer, table: Pointer, position: Value, rotation: Rotation) -> None:
     pairs = rotation.pairs
-    near = table + position % ROTARY_STRIDE * (2 * pairs)
-    far = table + (position // ROTARY_STRIDE + ROTARY_STRIDE) * (2 * pairs)
     for at, lanes in code.sweep(pairs, code.target.lanes):
-        (cos_a, sin_a), (cos_b, sin_b) = (
-            ((row + at).load(lanes), (row + at + pairs).load(lanes)) for row in (near, far)
-        )
-        cos, sin = cos_a * cos_b - sin_a * sin_b, sin_a * cos_b + cos_a * sin_b
+        cos, sin = rotary_turn(table + at, position, pairs, lanes)
         if rotation.neighbours:
             both = (head + 2 * at).load(2 * lanes)
             first, second = both.shuffle(range(0, 2 * lanes, 2)), both.shuffle(range(1, 2 * lanes, 2))

@@ -1,31 +1,18 @@
 """Turn kernels into machine code in this process."""
 
 import ctypes
-import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from llvmlite import binding as llvm
 
 from prism.kernels.cache import cached, optimised
 from prism.kernels.cpu.targets import Target, VectorCode
-from prism.kernels.emit import F32, I64, Pointer, Type, Value
+from prism.kernels.emit import I64, Value
+from prism.kernels.kernel import Kernel, KernelCode
 
 
-@dataclass(frozen=True, eq=False)
-class Rows:
-    """A row of memory for each token."""
-
-    first: Pointer
-    stride: Value
-
-    def __getitem__(self, token: Value | int) -> Pointer:
-        return self.first + self.stride * token
-
-
-class Step(VectorCode):
+class Step(VectorCode, KernelCode):
     """The code of a kernel. It does one item of a step, and takes the step's arguments in order."""
 
     def __init__(self, name: str, target: Target) -> None:
@@ -38,28 +25,6 @@ class Step(VectorCode):
     def integer(self) -> Value:
         self._taken += 1
         return self._words[self._taken - 1]
-
-    def array(self, element: Type = F32) -> Pointer:
-        return self.pointer(self.integer(), element)
-
-    def rows(self, element: Type = F32) -> Rows:
-        return Rows(self.array(element), self.integer())
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """A function that writes code, with the constants that it is specialised for."""
-
-    write: Callable[..., None]
-    constants: tuple[Any, ...] = ()
-
-    @property
-    def identity(self) -> str:
-        return f"{self.write.__module__}.{self.write.__qualname__}{self.constants}"
-
-    @property
-    def symbol(self) -> str:
-        return f"{self.write.__name__}_{hashlib.sha256(self.identity.encode()).hexdigest()[:16]}"
 
 
 Native = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)

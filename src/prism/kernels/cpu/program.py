@@ -7,9 +7,10 @@ from typing import assert_never
 import numpy as np
 
 from prism.kernels.cpu import attention, layout, rowwise
-from prism.kernels.cpu.compiler import Kernel
+from prism.kernels.cpu.machine import spare_memory
 from prism.kernels.cpu.store import WeightStore
 from prism.kernels.cpu.team import Schedule, Task, Team
+from prism.kernels.kernel import Kernel, Rotation
 from prism.kernels.memory import Pages, round_up
 from prism.kernels.plan import (
     CACHE_BLOCK,
@@ -50,6 +51,9 @@ class CpuProgram:
         self.descriptors: list[int] = []
         self.weight_bytes = self.store.size
         self.block_bytes = sum(_layer_bytes(op) for op in plan.operations if isinstance(op, Attend))
+
+    def spare_memory(self) -> int:
+        return spare_memory()
 
     def load(self, context: int) -> None:
         self.store.load(context, self.team.threads)
@@ -195,11 +199,12 @@ class _Lowering:
         store, heads, span = self._store, op.heads, attention.token_span(op.heads)
         cache = self._program.cache.address + self._cache_offset, self._program.block_bytes // 2
         self._cache_offset += _layer_bytes(op)
-        rotation = attention.Rotation(len(op.rotary.frequencies), op.rotary.neighbours, op.norms and op.epsilon)
         tables = store.address(op.rotary), *map(store.address, op.norms or (None, None))
         arguments = *self._rows(op.q), *self._rows(op.k), *self._rows(op.v), *cache, *tables
         self._add(
-            Task(Kernel(attention.remember, (heads, rotation)), arguments, heads.keys, span), [op.v], [op.q, op.k]
+            Task(Kernel(attention.remember, (heads, Rotation.of(op))), arguments, heads.keys, span),
+            [op.v],
+            [op.q, op.k],
         )
         kernel = Kernel(attention.attend, (heads, self._tokens == 1))
         self._add(Task(kernel, (*self._rows(op.q), *cache, *self._rows(op.out)), heads.keys, span), [op.q], [op.out])

@@ -2,6 +2,7 @@
 
 from prism.kernels.cpu.compiler import Step
 from prism.kernels.emit import F32, Pointer, Variable
+from prism.kernels.kernel import norm_factor
 
 
 def write_norm(code: Step, x: Pointer, weight: Pointer, out: Pointer, width: int, epsilon: float) -> None:
@@ -13,8 +14,7 @@ def write_norm(code: Step, x: Pointer, weight: Pointer, out: Pointer, width: int
             squares.value = piece.fma(piece, squares.value)
         else:
             total = (piece * piece).sum()
-    factor = 1 / ((squares.value.sum() + total) * (1 / width) + epsilon).sqrt()
-    factor = factor.where(factor > 0, float("nan"))  # an overflow must show in the logits, not become zeros
+    factor = norm_factor(squares.value.sum() + total, width, epsilon)
     for at, lanes in code.sweep(width, wide):
         (out + at).store((x + at).load(lanes) * factor * (weight + at).load(lanes))
 

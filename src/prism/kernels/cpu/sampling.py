@@ -4,9 +4,10 @@ from functools import reduce
 
 import numpy as np
 
-from prism.kernels.cpu.compiler import Kernel, Step
+from prism.kernels.cpu.compiler import Step
 from prism.kernels.cpu.team import Schedule, Task, Team
 from prism.kernels.emit import F32, Value
+from prism.kernels.kernel import Kernel
 from prism.kernels.memory import round_up
 from prism.kernels.plan import Pace, Vector
 
@@ -40,7 +41,9 @@ def _weigh(code: Step) -> None:
 class Scores:
     """Logits that a sampler may edit, padded to whole blocks."""
 
-    def __init__(self, team: Team, vocabulary: int) -> None:
+    def __init__(self, team: Team, vocabulary: int, *, alone: bool = False) -> None:
+        """`alone` leaves the helpers asleep, for when they have no other work to be awake for."""
+        self._alone = alone
         blocks = round_up(vocabulary, BLOCK) // BLOCK
         self.values = np.full(blocks * BLOCK, LOWEST, np.float32)
         self._team, self._weights = team, np.empty_like(self.values)
@@ -53,13 +56,16 @@ class Scores:
         self._find_peaks = schedule(Kernel(_peaks), self.values, self._peaks)
         self._find_weights = schedule(Kernel(_weigh), self.values, self._settings, self._weights, self._masses)
 
+    def _run(self, schedule: Schedule, pace: Pace) -> None:
+        self._team.run(schedule, (lambda: min(1, pace())) if self._alone else pace)
+
     def peaks(self, pace: Pace) -> Vector:
         """Each block's highest score, or NaN if it holds one that is not finite."""
-        self._team.run(self._find_peaks, pace)
+        self._run(self._find_peaks, pace)
         return self._peaks
 
     def weights(self, highest: float, coldness: float, pace: Pace) -> tuple[Vector, Vector]:
         """exp((score - highest) * coldness) for every token, and each block's sum."""
         self._settings[:] = highest, coldness
-        self._team.run(self._find_weights, pace)
+        self._run(self._find_weights, pace)
         return self._weights, self._masses

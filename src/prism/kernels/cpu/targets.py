@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from llvmlite import binding as llvm
 
 from prism.errors import ModelError
-from prism.kernels.emit import F16, F32, I8, I16, I32, VOID, Code, Pointer, Type, Value, vector
+from prism.kernels.emit import F16, F32, I16, I32, VOID, Code, Pointer, Type, Value, vector
 
 X86 = platform.machine() in ("x86_64", "AMD64")
 
@@ -153,7 +153,7 @@ class VectorCode(Code):
         if target.unsigned_weights:
             weights ^= -128
         if target.byte_quads:
-            return self.call(target.byte_quads, total.ir.type, total, weights, activations)
+            return self.call(target.byte_quads, total.ir.type, total, weights.view(I32), activations.view(I32))
         products = (weights.to(I16, signed=not target.unsigned_weights) * activations.to(I16)).to(I32)
         for first in range(4):
             total += products.shuffle(range(first, products.lanes, 4))

@@ -13,8 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 from llvmlite import ir
 
-from prism.kernels.cpu.compiler import Compiler, Kernel, Step
+from prism.kernels.cpu.compiler import Compiler, Step
 from prism.kernels.emit import I32, I64, Pointer, Value, Variable
+from prism.kernels.kernel import Kernel
 from prism.kernels.plan import Pace
 
 SLICE_NS = 4_000_000  # between calls of `pace`

@@ -1,0 +1,143 @@
+"""Causal attention over a half-precision cache. A block serves one query head of one token.
+
+A lane holds a few neighbouring dimensions. The warps take runs of positions in turn, each with a softmax of its own,
+and these are merged in one order.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+
+from prism.kernels.cuda.code import WARP, Launch
+from prism.kernels.cuda.products import FRAME_START
+from prism.kernels.emit import F16, F32, I32, I64, Pointer, Value, Variable
+from prism.kernels.kernel import Rotation, norm_factor, rotary_turn
+from prism.kernels.plan import CACHE_BLOCK, Heads
+
+
+@dataclass(frozen=True)
+class Shape:
+    heads: Heads
+    rotation: Rotation
+
+    @property
+    def held(self) -> int:
+        """Dimensions in a lane."""
+        return 1 << (-(-self.heads.size // WARP) - 1).bit_length()
+
+    @property
+    def warps(self) -> int:
+        return min(16, 256 // self.held)
+
+    @property
+    def run(self) -> int:
+        """Positions that a warp loads at once."""
+        return max(1, min(8, 32 // self.held))
+
+    @property
+    def layer_halves(self) -> int:
+        """In one block of the cache."""
+        return self.heads.keys * CACHE_BLOCK * 2 * self.held * WARP
+
+
+class _Head:
+    """A warp's view of one token's heads and of the cache."""
+
+    def __init__(self, code: Launch, shape: Shape, kv_head: Value) -> None:
+        self._code, self._shape, self._kv_head = code, shape, kv_head
+        frame, self.q, self._k, self._v, self._cache = (
+            code.array(I32),
+            code.rows(),
+            code.rows(),
+            code.rows(),
+            code.rows(F16),
+        )
+        self._table, self.q_weight, self._k_weight = code.array(), code.array(), code.array()
+        code.await_inputs()
+        self.token, self.position = code.token_block.to(I64), frame[FRAME_START] + code.token_block
+        self.dimensions = [code.lane * shape.held + index for index in range(shape.held)]
+
+    def _read(self, head: Pointer, dimension: Value) -> Value:
+        size = self._shape.heads.size
+        return head[dimension.min(size - 1)].where(dimension < size, 0)
+
+    def placed(self, head: Pointer, weight: Pointer) -> list[Value]:
+        """This lane's dimensions of a query or key, normed and rotated."""
+        rotation, pairs, factor = self._shape.rotation, self._shape.rotation.pairs, None
+        if rotation.norm_epsilon is not None:
+            squares = reduce(Value.__add__, (x * x for x in (self._read(head, at) for at in self.dimensions)))
+            factor = norm_factor(self._code.warp_sum(squares), self._shape.heads.size, rotation.norm_epsilon)
+
+        def normed(at: Value) -> Value:
+            return self._read(head, at) if factor is None else self._read(head, at) * factor * self._read(weight, at)
+
+        placed = []
+        for at in self.dimensions:
+            is_first = (at % 2).equals(0) if rotation.neighbours else at < pairs
+            partner = at ^ 1 if rotation.neighbours else (at + pairs).where(is_first, at - pairs)
+            pair = (at // 2 if rotation.neighbours else at.min(partner)).min(pairs - 1)
+            cos, sin = rotary_turn(self._table + pair, self.position, pairs, 1)
+            turned = normed(at) * cos + normed(partner) * (0 - sin).where(is_first, sin)
+            placed.append(turned.where(at < 2 * pairs, normed(at)))
+        return placed
+
+    def entry(self, position: Value) -> tuple[Pointer, Pointer]:
+        """Where this lane's part of a position's key and value lies."""
+        row = self._shape.held * WARP
+        offset = (self._kv_head * CACHE_BLOCK + position % CACHE_BLOCK) * (2 * row) + self.dimensions[0]
+        key = self._cache[(position // CACHE_BLOCK).to(I64)] + offset
+        return key, key + row
+
+    def remember(self) -> None:
+        column, (key, value) = self._kv_head * self._shape.heads.size, self.entry(self.position)
+        values = [self._read(self._v[self.token] + column, at) for at in self.dimensions]
+        for index, number in enumerate(self.placed(self._k[self.token] + column, self._k_weight)):
+            key[index], value[index] = number.to(F16), values[index].to(F16)
+
+
+def remember(code: Launch, shape: Shape) -> None:
+    """A warp for each KV head of each token."""
+    _Head(code, shape, code.block).remember()
+
+
+def _floats(place: Pointer, count: int) -> list[Value]:
+    loaded = place.load(count, aligned=True).to(F32)
+    return [loaded.lane(index) for index in range(count)] if count > 1 else [loaded]
+
+
+def attend(code: Launch, shape: Shape, one_token: bool) -> None:
+    heads, held, run, warps = shape.heads, shape.held, shape.run, shape.warps
+    head, out = _Head(code, shape, code.block // heads.group), code.rows()
+    q = [
+        x * (1 / math.sqrt(heads.size))
+        for x in head.placed(head.q[head.token] + code.block * heads.size, head.q_weight)
+    ]
+    if one_token:  # this saves a launch: the warp that will read the new position writes it
+        with code.when((head.position // run % warps).equals(code.warp)):
+            head.remember()
+    peak, mass = Variable(code.value(-math.inf, F32)), Variable(code.zeros(F32))
+    sums = [Variable(code.zeros(F32)) for _ in range(held)]
+    with code.loop(code.warp * run, head.position + 1, warps * run) as first:
+        entries = [[_floats(place, held) for place in head.entry((first + n).min(head.position))] for n in range(run)]
+        products = [reduce(Value.__add__, map(Value.__mul__, q, key)) for key, _ in entries]
+        scores = [code.warp_sum(x).where(first + n <= head.position, -math.inf) for n, x in enumerate(products)]
+        highest = reduce(Value.max, scores).max(peak.value)
+        weights, shrink = [code.exp(score - highest) for score in scores], code.exp(peak.value - highest)
+        peak.value, mass.value = highest, mass.value.fma(shrink, reduce(Value.__add__, weights))
+        for index, total in enumerate(sums):
+            total.value *= shrink
+            for weight, (_, value) in zip(weights, entries, strict=True):
+                total.value = weight.fma(value[index], total.value)
+    row = held * WARP
+    peaks, masses, partial = code.shared(F32, warps), code.shared(F32, warps), code.shared(F32, warps * row)
+    peaks[code.warp], masses[code.warp] = peak.value, mass.value
+    for at, total in zip(head.dimensions, sums, strict=True):
+        partial[code.warp * row + at] = total.value
+    code.sync_block()
+    with code.loop(code.thread, heads.size, warps * WARP) as at:
+        highest = reduce(Value.max, (peaks[warp] for warp in range(warps)))
+        above = below = code.zeros(F32)
+        for warp in range(warps):
+            share = code.exp(peaks[warp] - highest)
+            above, below = share.fma(partial[at + warp * row], above), share.fma(masses[warp], below)
+        out[head.token][code.block * heads.size + at] = above / below

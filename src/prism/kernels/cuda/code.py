@@ -1,0 +1,103 @@
+"""The vocabulary of GPU kernels. Each describes one thread's work."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+
+from llvmlite import binding as llvm
+from llvmlite import ir
+
+from prism.kernels.cache import optimised
+from prism.kernels.emit import F16, F32, I32, I64, VOID, Pointer, Type, Value
+from prism.kernels.kernel import Kernel, KernelCode
+
+OLDEST = 80  # the first compute capability with the tensor-core and warp instructions used here
+OVERLAPS = 90  # from here on, a launch can start while the one before it still runs
+PARAMETERS = 28
+WARP = 32
+_GLOBAL, _SHARED = 1, 3
+
+
+class Launch(KernelCode):
+    space = _GLOBAL
+
+    def __init__(self, name: str, capability: int) -> None:
+        super().__init__(name, VOID, [I64] * PARAMETERS)
+        self.function.calling_convention = "ptx_kernel"
+        self._overlaps, self._unread = capability >= OVERLAPS, iter(self.arguments)
+        self.thread = self._special("tid.x")
+        self.lane, self.warp = self.thread % WARP, self.thread // WARP
+        self.block, self.token_block = self._special("ctaid.x"), self._special("ctaid.y")
+        if self._overlaps:
+            self.assembly("griddepcontrol.launch_dependents;", "", VOID)
+
+    def _special(self, register: str) -> Value:
+        return self.call(f"llvm.nvvm.read.ptx.sreg.{register}", I32)
+
+    def integer(self) -> Value:
+        return next(self._unread)
+
+    def await_inputs(self) -> None:
+        """Until here a kernel may touch only weights, as earlier launches may still be running."""
+        if self._overlaps:
+            self.assembly("griddepcontrol.wait;", "~{memory}", VOID)
+
+    def shared(self, element: Type, count: int) -> Pointer:
+        array = ir.ArrayType(element, count)
+        variable = ir.GlobalVariable(self.module, array, self.module.get_unique_name("shared"), _SHARED)
+        variable.linkage, variable.initializer, variable.align = "internal", array(ir.Undefined), 16
+        variable.type = ir.PointerType(addrspace=_SHARED)
+        return Pointer(self, variable, element)
+
+    def sync_block(self) -> None:
+        self.assembly("bar.sync 0;", "~{memory}", VOID)
+
+    def sync_warp(self) -> None:
+        self.assembly("bar.warp.sync -1;", "~{memory}", VOID)
+
+    def prefetch(self, address: Pointer, size: int) -> None:
+        """Pull bytes into the L2 cache, on cards that can do so in one instruction."""
+        if self._overlaps:
+            self.assembly(f"cp.async.bulk.prefetch.L2.global [$0], {size};", "l", VOID, address)
+
+    def half(self, value: Value) -> Value:
+        return value.view(F16).to(F32)
+
+    def exp(self, value: Value) -> Value:
+        return self.assembly("ex2.approx.ftz.f32 $0, $1;", "=f,f", F32, value * math.log2(math.e))
+
+    def silu(self, value: Value) -> Value:
+        return value * self.assembly("rcp.approx.ftz.f32 $0, $1;", "=f,f", F32, self.exp(0 - value) + 1)
+
+    def warp_sum(self, value: Value) -> Value:
+        """Every lane gets the same bits."""
+        for distance in (16, 8, 4, 2, 1):
+            value += self.assembly(f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;", "=f,f", F32, value)
+        return value
+
+    def warp_fold(self, operation: str, integer: Value) -> Value:
+        return self.assembly(f"redux.sync.{operation}.s32 $0, $1, -1;", "=r,r", I32, integer)
+
+    def tile_product(self, sums: Sequence[Value], a: Sequence[Value], b: Sequence[Value]) -> list[Value]:
+        """Across the warp, add to 16 x 8 int32 sums the product of 16 x 32 and 32 x 8 signed bytes."""
+        operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+        text = f"mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {operands};"
+        result = self.assembly(text, ",".join(["=r"] * 4 + ["r"] * 10), ir.LiteralStructType([I32] * 4), *a, *b, *sums)
+        return [Value(self, self.builder.extract_value(result.ir, index)) for index in range(4)]
+
+
+@cache
+def _machine(capability: int) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    processor = f"sm_{OVERLAPS if capability >= OVERLAPS else OLDEST}"  # the driver compiles PTX for later ones
+    return llvm.Target.from_triple("nvptx64-nvidia-cuda").create_target_machine(processor, "+ptx80", opt=3)
+
+
+def ptx(kernel: Kernel, capability: int, threads: int) -> str:
+    code = Launch(kernel.symbol, capability)
+    kernel.write(code, *kernel.constants)
+    code.finish()
+    text = str(_machine(capability).emit_assembly(optimised(code.module, _machine(capability))))
+    # Unless it knows the size of a block, the assembler may take more registers than a block can have.
+    return text.replace("\n)\n{", f"\n)\n.maxntid {threads}\n{{", 1)

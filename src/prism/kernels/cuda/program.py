@@ -1,0 +1,200 @@
+"""A plan on the GPU. The weights are there once. Each actor makes its own context, cache and working memory."""
+
+import ctypes
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from prism.errors import SessionFault
+from prism.kernels.cache import cached
+from prism.kernels.cuda.code import OVERLAPS, PARAMETERS, ptx
+from prism.kernels.cuda.driver import Driver, Gpu, in_a_fork
+from prism.kernels.cuda.layouts import SLAB, TILE, layout_for
+from prism.kernels.cuda.lowering import ROW_MULTIPLE, Launch, Lowering, Places, block_bytes
+from prism.kernels.cuda.memory import Region
+from prism.kernels.cuda.products import FRAME_IDS
+from prism.kernels.matrix import Matrix
+from prism.kernels.memory import round_up
+from prism.kernels.plan import CACHE_BLOCK, Pace, Plan, Rotary, Vector
+
+CHUNK = 128
+_SPIN_SECONDS = 0.002
+_PASS_SECONDS = 60.0  # waiting for the GPU counts as progress, so its hangs are caught here
+
+
+def _tile_bytes(matrix: Matrix) -> int:
+    return -(-matrix.columns // SLAB) * layout_for(matrix.coding).piece_bytes
+
+
+class CudaProgram:
+    """See `prism.kernels.plan.Program`."""
+
+    def __init__(self, plan: Plan, gpu: Gpu, threads: int, cache: Path) -> None:
+        self.chunk, self._plan, self._gpu, self._threads, self._kernel_cache = CHUNK, plan, gpu, threads, cache
+        self.driver = Driver()
+        matrices = plan.matrices()
+        sizes = [round_up(round_up(m.rows, ROW_MULTIPLE) // TILE * _tile_bytes(m), 256) for m in matrices]
+        self._offsets = dict(zip(matrices, accumulate(sizes, initial=0), strict=False))
+        self.weight_bytes, self.block_bytes = sum(sizes), block_bytes(plan)
+        self.descriptors: list[int] = []
+        self._inherited = b""
+
+    def spare_memory(self) -> int:
+        """The weights, and half of what is free beyond them. The rest is for the actors' contexts."""
+
+        def free() -> tuple[int, list[int]]:
+            self.driver.enter(self._gpu.index)
+            return self.driver.MemGetInfo()[0], []
+
+        found = in_a_fork(free, int)[0]
+        return min(found, (found + self.weight_bytes) // 2)
+
+    def _weights_region(self) -> Region:
+        size = self.weight_bytes + self._constants.data.nbytes
+        return Region(self.driver, self._gpu.index, size, size, shareable=True)
+
+    def _upload(self) -> tuple[dict[str, bytes], list[int]]:
+        driver, gpu = self.driver, self._gpu
+        driver.enter(gpu.index)
+        (region := self._weights_region()).grow(1)
+
+        def packed(matrix: Matrix) -> Any:
+            layout, slabs = layout_for(matrix.coding), -(-matrix.columns // SLAB)
+            return np.concatenate([layout.pack(blocks, slabs) for _, blocks in matrix.pieces(ROW_MULTIPLE)])
+
+        def copy(offset: int, data: Any) -> None:
+            driver.enter(gpu.index)
+            driver.MemcpyHtoD(region.address + offset, data.ctypes.data, data.nbytes)
+
+        copy(self.weight_bytes, self._constants.data)
+        with ThreadPoolExecutor(min(4, self._threads)) as pool:
+            list(pool.map(lambda matrix: copy(self._offsets[matrix], packed(matrix)), self._offsets))
+        driver.CtxSynchronize()
+
+        def machine_code(launch: Launch) -> bytes:
+            identity = f"cuda {gpu.capability} {gpu.driver} {launch.kernel.identity}"
+            return cached(
+                self._kernel_cache,
+                identity,
+                lambda: driver.assemble(ptx(launch.kernel, gpu.capability, launch.threads)),
+            )
+
+        launches = {launch.kernel.symbol: launch for lowered in self._lower(0, 0, 0, 0) for launch in lowered.launches}
+        return {symbol: machine_code(launch) for symbol, launch in launches.items()}, [region.share()]
+
+    def _lower(self, weights: int, frame: int, scratch: int, cache: int) -> list[Lowering]:
+        def address(table: Matrix | Vector | Rotary | None) -> int:
+            if isinstance(table, Matrix):
+                return weights + self._offsets[table]
+            return weights + self.weight_bytes + self._constants.offset(table)
+
+        return [Lowering(self._plan, tokens, Places(address, frame, scratch, cache)) for tokens in (1, self.chunk)]
+
+    def load(self, context: int) -> None:
+        self._context, self._constants = context, self._plan.constants(context)
+        self._scratch_bytes = max(lowered.scratch_bytes for lowered in self._lower(0, 0, 0, 0))
+        self._machine_code, self.descriptors = in_a_fork(self._upload, dict[str, bytes])
+
+    def _pinned(self, count: int, element: Any) -> Any:
+        return np.ctypeslib.as_array((element * count).from_address(int(self.driver.MemAllocHost(4 * count))))
+
+    def attach(self) -> None:
+        driver = self.driver
+        driver.enter(self._gpu.index)
+        (weights := self._weights_region()).borrow(self.descriptors[0])
+        self._cache = Region(driver, self._gpu.index, self._cache_bytes(self._context), self.block_bytes)
+        self._frame, self.logits = (
+            self._pinned(FRAME_IDS + self.chunk, ctypes.c_int32),
+            self._pinned(self._plan.logits.width, ctypes.c_float),
+        )
+        self._device_frame = int(driver.MemAlloc(self._frame.nbytes))
+        scratch = int(driver.MemAlloc(self._scratch_bytes))
+        self.token, self._prompt = self._lower(weights.address, self._device_frame, scratch, self._cache.address)
+        code = self._machine_code
+        self._functions = {
+            name: driver.ModuleGetFunction(driver.ModuleLoadData(code[name]), name.encode()) for name in code
+        }
+        self.stream = driver.StreamCreate(0)
+        self._calls: dict[Launch, tuple[Any, ...]] = {}
+        self._graph = self.record(lambda: self._enqueue(self.token, 1, logits=True))
+        if self._inherited:
+            self._cache.grow(len(self._inherited))
+            driver.MemcpyHtoD(self._cache.address, self._inherited, len(self._inherited))
+
+    def record(self, enqueue: Any) -> Any:
+        """What `enqueue` puts on the stream as a graph, which one call launches."""
+        self.driver.StreamBeginCapture(self.stream, self.driver.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        enqueue()
+        return self.driver.GraphInstantiate(self.driver.StreamEndCapture(self.stream), 0)
+
+    def _prepare_call(self, launch: Launch) -> tuple[Any, ...]:
+        api, words = self.driver.api, np.zeros(PARAMETERS, np.int64)
+        words[: len(launch.arguments)] = launch.arguments
+        config = api.CUlaunchConfig()
+        config.gridDimX, config.gridDimZ, config.hStream = launch.blocks, 1, self.stream
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+        if self._gpu.capability >= OVERLAPS:
+            overlap = api.CUlaunchAttribute()
+            overlap.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [overlap], 1
+        pointers = words.ctypes.data + 8 * np.arange(PARAMETERS)
+        return config, self._functions[launch.kernel.symbol], pointers.ctypes.data, (words, pointers)
+
+    def launch(self, launches: Sequence[Launch], tokens: int) -> None:
+        for launch in launches:
+            if launch not in self._calls:
+                self._calls[launch] = self._prepare_call(launch)
+            config, function, parameters, _ = self._calls[launch]
+            config.gridDimY = -(-tokens // launch.span) if launch.span else 1
+            self.driver.LaunchKernelEx(config, function, parameters, 0)
+
+    def _enqueue(self, lowered: Lowering, tokens: int, *, logits: bool) -> None:
+        self.driver.MemcpyHtoDAsync(self._device_frame, self._frame.ctypes.data, 4 * (FRAME_IDS + tokens), self.stream)
+        self.launch(lowered.launches[: None if logits else lowered.body_launches], tokens)
+        if logits:
+            self.driver.MemcpyDtoHAsync(self.logits.ctypes.data, lowered.logits, self.logits.nbytes, self.stream)
+
+    def _await(self, pace: Pace) -> None:
+        api, began = self.driver.api, time.monotonic()
+        while api.cuStreamQuery(self.stream)[0] == api.CUresult.CUDA_ERROR_NOT_READY:
+            if (waited := time.monotonic() - began) > _PASS_SECONDS:
+                raise SessionFault(f"the GPU hung: one pass took more than {_PASS_SECONDS:g} s")
+            if waited > _SPIN_SECONDS:
+                pace()
+                time.sleep(0.0001)
+        self.driver.StreamQuery(self.stream)
+
+    def _cache_bytes(self, positions: int) -> int:
+        return -(-positions // CACHE_BLOCK) * self.block_bytes
+
+    def forward(self, tokens: list[int], start: int, pace: Pace, *, logits: bool) -> None:
+        pace()
+        self._await(pace)  # an abandoned pass may not have read its frame yet
+        self._cache.grow(self._cache_bytes(start + len(tokens)))
+        self._frame[: FRAME_IDS + len(tokens)] = len(tokens), start, *tokens
+        if len(tokens) == 1:
+            self.driver.GraphLaunch(self._graph, self.stream)
+        else:
+            self._enqueue(self._prompt, len(tokens), logits=logits)
+        self._await(pace)
+
+    def forget(self, keep: int) -> None:
+        self._cache.shrink(self._cache_bytes(keep))
+
+    def rest(self) -> None:
+        """Working memory is kept, since graphs hold its address."""
+
+    def export_cache(self, positions: int) -> memoryview:
+        data = np.empty(self._cache_bytes(positions), np.uint8)
+        self.driver.MemcpyDtoH(data.ctypes.data, self._cache.address, data.nbytes)
+        return data.data
+
+    def import_cache(self, data: memoryview) -> None:
+        """Each actor uploads its own copy."""
+        self._inherited = bytes(data)
