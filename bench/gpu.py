@@ -1,6 +1,7 @@
 """A token on the GPU against its memory bandwidth, then many sessions: python -m bench.gpu"""
 
 import asyncio
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -59,10 +60,11 @@ def free_memory() -> int:
 
 async def sessions(path: str, read_bytes: int, bandwidth: float) -> None:
     async with prism.Supervisor(path, device="cuda") as supervisor, AsyncExitStack() as stack:
-        prompt, generation = map(max, zip(*[await prism_rates(supervisor, 512, 128) for _ in range(3)], strict=True))
-        print(
-            f"prompt {prompt:.0f} tokens/s; generation {generation:.0f} tokens/s, {generation * read_bytes / bandwidth:.0%} of bandwidth"
+        prompt, generation = map(
+            statistics.median, zip(*[await prism_rates(supervisor, 512, 128) for _ in range(3)], strict=True)
         )
+        print(f"prompt: {prompt:.0f} tokens/s")
+        print(f"generation: {generation:.0f} tokens/s, {generation * read_bytes / bandwidth:.0%} of the bandwidth")
         await asyncio.sleep(2)
         before = free_memory()
         opened = [await stack.enter_async_context(supervisor.session()) for _ in range(8)]

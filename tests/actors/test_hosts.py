@@ -75,6 +75,20 @@ def test_ctrl_c_reaches_only_the_host(tiny):
         assert process.communicate()[0] == "500 None False\n"
 
 
+def test_nothing_is_imported_inside_the_hosts_loop(tiny):
+    source = """if True:
+        import asyncio, sys, prism
+        async def main():
+            before = set(sys.modules)
+            async with prism.Supervisor(sys.argv[1]) as supervisor, supervisor.session() as session:
+                await session.send("Hi", max_tokens=2)
+                await supervisor.tokenize("Hi")
+            print(sorted(set(sys.modules) - before))
+        asyncio.run(main())
+    """
+    assert subprocess.run([sys.executable, "-c", source, tiny], capture_output=True, check=True).stdout == b"[]\n"
+
+
 def test_a_forked_copy_is_refused_and_harms_nothing(tiny):
     body = """
         if not os.fork():

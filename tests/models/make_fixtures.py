@@ -1,4 +1,7 @@
-"""Record what transformers computes in float32, so that the tests need no PyTorch: python -m tests.models.make_fixtures"""
+"""Record what transformers computes in float32, so that the tests need no PyTorch.
+
+Run it as `python -m tests.models.make_fixtures`.
+"""
 
 import tempfile
 from pathlib import Path

@@ -11,13 +11,13 @@ host -> actor      Generate                  any number of Delta and Need, then 
 """
 
 import struct
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Annotated, Any, Generic, TypeAlias, TypeVar
 
 import msgspec
 
 from prism.errors import ContextOverflow, ModelError, PrismError, RejectedInput, SessionFault
 from prism.messages import Prompt
-from prism.options import Count, Device, Options, Positive, Seconds
+from prism.options import Count, Device, Options, Positive
 from prism.replies import Event, Info, Progress, Reply
 
 T = TypeVar("T")
@@ -55,7 +55,7 @@ class Load(_Message, frozen=True):
     model: str
     max_sessions: Positive
     max_queue: Count
-    hang_timeout: Seconds
+    hang_timeout: Annotated[float, msgspec.Meta(ge=0.25)]
     threads: Positive | None = None
     context: Positive | None = None
     memory: int | None = None

@@ -1,12 +1,19 @@
 """The few pieces of scheduling that the host's side is built from."""
 
 import math
+import sys
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib import import_module
 
 import anyio
 
 from prism.errors import DeadlineExceeded
+
+# anyio imports a backend on first use, which would stall the host's loop for tens of milliseconds.
+for _library in {"asyncio"} | (sys.modules.keys() & {"trio"}):
+    with suppress(ImportError):
+        import_module(f"anyio._backends._{_library}")
 
 
 class Signal:

@@ -322,7 +322,7 @@ class Code:
             index.value += step
 
     def tiles(self, start: Value | int, stop: Value | int, sizes: Sequence[int]) -> Iterator[tuple[Value, int]]:
-        """Cover a range with tiles of falling sizes, which must add up to it. The body is written once for each size."""
+        """Cover a range with tiles of falling sizes, which must fill it. The body is written once for each size."""
         index = Variable(self.value(start))
 
         def fits(size: int) -> Callable[[], Value]:

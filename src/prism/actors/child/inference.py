@@ -22,7 +22,7 @@ from prism.generation.runtime import Runtime
 from prism.generation.turn import Generator
 from prism.replies import Event
 
-_HEARTBEAT = 0.25  # while it waits on the host in mid-call
+_HEARTBEAT = 0.1  # while it waits on the host in mid-call
 _QUICK_ANSWER = 0.002  # how long it keeps its cores while it waits for a grant
 
 

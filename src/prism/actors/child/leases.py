@@ -1,8 +1,9 @@
 """Cores pass between actors through a shared table of expiring leases.
 
 The table has a word for each core, which holds an actor's slot and the time at which its lease ends, and a ticket for
-each actor that waits: the time at which it began to. A holder renews its leases every few milliseconds, and hands any beyond its fair share to the
-longest waiter. The table is a hint: a lease that is out of date or absurd counts as none, and no wait is unbounded.
+each actor that waits: the time at which it began to. A holder renews its leases every few milliseconds, and hands any
+beyond its fair share to the longest waiter. The table is a hint: a lease or ticket that is out of date or absurd counts
+as none, and no wait is unbounded.
 """
 
 import mmap

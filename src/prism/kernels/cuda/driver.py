@@ -1,4 +1,4 @@
-"""The CUDA driver. A process that has used it cannot pass it to a fork, so the loader asks through short-lived forks."""
+"""The CUDA driver. A process that has used it cannot pass it on to a fork, so the loader only asks its forks."""
 
 import ctypes
 import multiprocessing

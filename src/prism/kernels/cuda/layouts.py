@@ -1,7 +1,7 @@
 """How matrices and activations are laid out on the GPU, and how a warp multiplies one piece of each.
 
-A piece is a tile of 16 rows by a slab of 128 columns. Lane 4g + t of the warp sums rows g and g + 8 for token t of four,
-as the tensor cores have it. Activations are prepared as a record for each token and slab.
+A piece is a tile of 16 rows by a slab of 128 columns. Lane 4g + t of the warp sums rows g and g + 8 for token t of
+four, as the tensor cores have it. Activations are prepared as a record for each token and slab.
 """
 
 import operator

@@ -18,7 +18,7 @@ THREADS = WARPS * WARP
 PREPARING_WARPS = 4
 MOST_TILES = 4  # in a block
 MOST_MATRICES = 3  # in a launch
-PROMPT_TOKENS = 4 * TOKENS  # in a block
+PROMPT_TOKENS = 2 * TOKENS  # in a block
 _FETCHED_WORDS = 24  # of weights that a thread holds at once
 
 # What a pass's frame holds, as int32.
