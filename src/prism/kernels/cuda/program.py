@@ -2,7 +2,7 @@
 
 import ctypes
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from pathlib import Path
@@ -23,8 +23,9 @@ from prism.kernels.memory import round_up
 from prism.kernels.plan import CACHE_BLOCK, Pace, Plan, Rotary, Vector
 
 CHUNK = 128
+_BATCH = 16  # launches of a prompt. Two batches are queued at most, which bounds the time to cancel.
 _SPIN_SECONDS = 0.002
-_PASS_SECONDS = 60.0  # waiting for the GPU counts as progress, so its hangs are caught here
+_WAIT_SECONDS = 60.0  # waiting for the GPU counts as progress, so its hangs are caught here
 
 
 def _tile_bytes(matrix: Matrix) -> int:
@@ -121,12 +122,13 @@ class CudaProgram:
         }
         self.stream = driver.StreamCreate(0)
         self._calls: dict[Launch, tuple[Any, ...]] = {}
-        self._graph = self.record(lambda: self._enqueue(self.token, 1, logits=True))
+        self._events = [driver.EventCreate(driver.api.CUevent_flags.CU_EVENT_DISABLE_TIMING) for _ in range(2)]
+        self._graph = self.record(lambda: self._enqueue(self.token, 1, lambda: None, logits=True))
         if self._inherited:
             self._cache.grow(len(self._inherited))
             driver.MemcpyHtoD(self._cache.address, self._inherited, len(self._inherited))
 
-    def record(self, enqueue: Any) -> Any:
+    def record(self, enqueue: Callable[[], None]) -> Any:
         """What `enqueue` puts on the stream as a graph, which one call launches."""
         self.driver.StreamBeginCapture(self.stream, self.driver.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         enqueue()
@@ -154,35 +156,46 @@ class CudaProgram:
             config.gridDimY = -(-tokens // launch.span) if launch.span else 1
             self.driver.LaunchKernelEx(config, function, parameters, 0)
 
-    def _enqueue(self, lowered: Lowering, tokens: int, *, logits: bool) -> None:
+    def _enqueue(self, lowered: Lowering, tokens: int, after_batch: Callable[[], None], *, logits: bool) -> None:
         self.driver.MemcpyHtoDAsync(self._device_frame, self._frame.ctypes.data, 4 * (FRAME_IDS + tokens), self.stream)
-        self.launch(lowered.launches[: None if logits else lowered.body_launches], tokens)
+        launches = lowered.launches[: None if logits else lowered.body_launches]
+        for first in range(0, len(launches), _BATCH):
+            self.launch(launches[first : first + _BATCH], tokens)
+            after_batch()
         if logits:
             self.driver.MemcpyDtoHAsync(self.logits.ctypes.data, lowered.logits, self.logits.nbytes, self.stream)
 
-    def _await(self, pace: Pace) -> None:
+    def _await(self, kind: str, handle: object, pace: Pace) -> None:
+        """Wait for a Stream or an Event."""
         api, began = self.driver.api, time.monotonic()
-        while api.cuStreamQuery(self.stream)[0] == api.CUresult.CUDA_ERROR_NOT_READY:
-            if (waited := time.monotonic() - began) > _PASS_SECONDS:
-                raise SessionFault(f"the GPU hung: one pass took more than {_PASS_SECONDS:g} s")
+        query = getattr(api, f"cu{kind}Query")
+        while query(handle)[0] == api.CUresult.CUDA_ERROR_NOT_READY:
+            if (waited := time.monotonic() - began) > _WAIT_SECONDS:
+                raise SessionFault(f"the GPU hung: it finished nothing for {_WAIT_SECONDS:g} s")
             if waited > _SPIN_SECONDS:
                 pace()
                 time.sleep(0.0001)
-        self.driver.StreamQuery(self.stream)
+        getattr(self.driver, f"{kind}Query")(handle)  # this raises if the work failed
+
+    def _await_earlier_batch(self, pace: Pace) -> None:
+        self.driver.EventRecord(self._events[0], self.stream)
+        self._events.reverse()
+        self._await("Event", self._events[0], pace)
+        pace()
 
     def _cache_bytes(self, positions: int) -> int:
         return -(-positions // CACHE_BLOCK) * self.block_bytes
 
     def forward(self, tokens: list[int], start: int, pace: Pace, *, logits: bool) -> None:
         pace()
-        self._await(pace)  # an abandoned pass may not have read its frame yet
+        self._await("Stream", self.stream, pace)  # an abandoned pass may not have read its frame yet
         self._cache.grow(self._cache_bytes(start + len(tokens)))
         self._frame[: FRAME_IDS + len(tokens)] = len(tokens), start, *tokens
         if len(tokens) == 1:
             self.driver.GraphLaunch(self._graph, self.stream)
         else:
-            self._enqueue(self._prompt, len(tokens), logits=logits)
-        self._await(pace)
+            self._enqueue(self._prompt, len(tokens), lambda: self._await_earlier_batch(pace), logits=logits)
+        self._await("Stream", self.stream, pace)
 
     def forget(self, keep: int) -> None:
         self._cache.shrink(self._cache_bytes(keep))
