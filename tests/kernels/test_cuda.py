@@ -24,9 +24,11 @@ from tests.support.checkpoints import CONFIGS, POSITIONS, PROMPT, write_checkpoi
 from tests.support.gpu import with_program
 from tests.support.processes import eventually
 from tests.support.reference import all_logits, last_logits, load, numpy_logits, relative_error
-from tests.support.tiny import KINDS, Tiny
+from tests.support.tiny import KINDS, RANDOM, Tiny
 
 SHAPES = {kind: {"kind": kind} for kind in KINDS} | AWKWARD
+SHAPES |= {kind: {"kind": kind, "width": 256, "hidden": 512, "heads": 8} for kind in RANDOM}
+SHAPES["part of a slab"] = {"kind": "Q5_1", "width": 96, "hidden": 160}
 SHAPES["wide"] = {"kind": "Q1_0", "layers": 1, "width": 1152, "hidden": 14208, "head_size": 256}
 SHAPES["half a slab"] = {"kind": "Q2_0", "width": 192, "hidden": 2112, "heads": 6}
 
@@ -48,7 +50,7 @@ def test_without_a_gpu_cuda_is_one_line_and_auto_is_the_cpu(tiny):
     assert b"portable" in listing and b"no GPU was found" in listing
 
 
-@pytest.mark.parametrize(("shape", "capability"), [("Q1_0", 90), ("Q8_0", 80), ("one query a key", 120)])
+@pytest.mark.parametrize(("shape", "capability"), [("Q1_0", 90), ("IQ4_XS", 80), ("one query a key", 120)])
 def test_kernels_compile_and_leave_no_sum_open_to_reordering(shape, capability, tmp_path):
     with ModelFile(Tiny(**SHAPES[shape], layers=1).write(tmp_path / "model.gguf")) as file:
         plan = describe(file).plan

@@ -12,7 +12,7 @@ from prism.kernels.cpu.lookup import LookupLayout
 from prism.kernels.cpu.targets import AVX2, AVX512, PORTABLE, X86, choose_target
 from prism.kernels.emit import F32, I16
 from prism.kernels.kernel import Kernel
-from prism.kernels.matrix import Levels
+from prism.kernels.matrix import Integers, Levels
 
 
 def each(code, operation):
@@ -48,7 +48,10 @@ def test_exp(team):
 @pytest.mark.skipif(not X86, reason="LLVM is set up for this machine's family only")
 @pytest.mark.parametrize(("target", "register", "dot"), [(AVX512, "zmm", "vpdpbusd"), (AVX2, "ymm", "vpmaddubsw")])
 def test_tiles_use_the_intended_instructions_and_stay_in_registers(target, register, dot, tmp_path):
-    for layout, instruction in [(LookupLayout(target, Levels((-1, 1), 128)), "vpshufb"), (DotLayout(target), dot)]:
+    for layout, instruction in [
+        (LookupLayout(target, Levels((-1, 1), 128)), "vpshufb"),
+        (DotLayout(target, Integers((8,))), dot),
+    ]:
         text = Compiler(target, tmp_path).assembly(Kernel(multiply, (layout, layout.token_tiles[:1])))
         uses = len(re.findall(rf"{instruction}\s.*%{register}", text))
         assert uses >= 64

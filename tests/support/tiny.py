@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-from gguf import GGMLQuantizationType, GGUFWriter, TokenType, quants
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFWriter, TokenType, quants
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -17,11 +17,41 @@ START, END, THINK, END_THINK = range(256, 260)
 TOKENS = [SPELLING[byte] for byte in range(256)] + MARKERS + ["ĠĠ"]
 TYPES = [TokenType.NORMAL] * 256 + [TokenType.CONTROL] * 2 + [TokenType.USER_DEFINED] * 2 + [TokenType.NORMAL]
 PACKED = {"Q1_0": (41, 1, 128), "Q2_0": (42, 2, 64), "Q2_0_g128": (42, 2, 128), "PQ2_0": (142, 2, 128)}
-KINDS = [*PACKED, "Q8_0", "F16", "BF16", "F32"]
+KINDS = [*PACKED, "PTQ1_0", "Q8_0", "F16", "BF16", "F32"]
+# The gguf package cannot make all of these, so their blocks are random but for the half floats at these bytes.
+RANDOM = {"Q4_0": [0], "Q4_1": [0, 2], "Q5_0": [0], "Q5_1": [0, 2], "Q2_K": [80, 82], "Q3_K": [108], "Q4_K": [0, 2]}
+RANDOM |= {"Q5_K": [0, 2], "Q6_K": [208], "IQ4_NL": [0], "IQ4_XS": [0], "TQ1_0": [52], "TQ2_0": [64], "IQ3_S": [0]}
+
+
+def _random_blocks(weights, kind):
+    number, random = GGMLQuantizationType[kind], np.random.RandomState(int(abs(weights.flat[0]) * 1e9) % 2**32)
+    count, size = GGML_QUANT_SIZES[number]
+    blocks = random.randint(0, 256, (len(weights), weights.shape[1] // count, size), np.uint8)
+    halves = random.uniform(0.5, 1, (len(RANDOM[kind]), *blocks.shape[:2], 1))
+    for _ in range(2):  # the second time, with scales that give rows the size of those in `weights`
+        for at, half in zip(RANDOM[kind], halves, strict=True):
+            blocks[..., at : at + 2] = half.astype("<f2").view(np.uint8)
+        stored = quants.dequantize(blocks.reshape(len(weights), -1), number)
+        halves *= np.sqrt((weights**2).mean(1) / (np.float64(stored) ** 2).mean(1))[:, None, None]
+    return blocks.reshape(len(weights), -1).view(np.int8), int(number), stored
+
+
+def _base_three(weights):
+    groups = weights.reshape(len(weights), -1, 128)
+    scales = np.abs(groups).max(-1, keepdims=True).astype("<f2")
+    levels = np.where(np.abs(groups) > scales / 4, np.sign(groups), 0).astype(int)
+    runs = np.split(np.pad(levels + 1, ((0, 0), (0, 0), (0, 2))), [80, 120], -1)
+    numbers = np.concatenate([3 ** np.arange(4, -1, -1) @ run.reshape(*run.shape[:2], 5, -1) for run in runs], -1)
+    data = np.concatenate([(-(-numbers * 256 // 243)).astype(np.uint8), scales.view(np.uint8)], -1)
+    return data.reshape(len(weights), -1).view(np.int8), 143, (levels * np.float32(scales)).reshape(weights.shape)
 
 
 def encode(weights, kind):
     """The bytes of a matrix as rows, its type id, and the weights that those bytes stand for."""
+    if kind in RANDOM:
+        return _random_blocks(weights, kind)
+    if kind == "PTQ1_0":
+        return _base_three(weights)
     if kind not in PACKED:
         data = quants.quantize(weights.astype(np.float32), GGMLQuantizationType[kind])
         return data.view(np.int8), int(GGMLQuantizationType[kind]), quants.dequantize(data, GGMLQuantizationType[kind])

@@ -41,8 +41,7 @@ def test_offsets_tell_the_two_q2_0_layouts_apart(kind, group, tmp_path):
 
 
 def test_published_blocks(shared):
-    cases = json.loads((shared / "formats/blocks.json").read_text())
-    for case in (case for case in cases if case["format"] in ("Q1_0", "Q2_0", "PQ2_0")):
+    for case in json.loads((shared / "formats/blocks.json").read_text()):
         form, data = FORMATS[case["type_id"]], np.frombuffer(bytes.fromhex(case["weights_hex"]), np.uint8)
         row = Matrix(1, case["count"], form.coding, lambda *_, form=form, data=data: form.split(data, 1))
         blocks = zip(case["scales"], case["levels"], strict=True)

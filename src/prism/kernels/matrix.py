@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+RUN = 32
+
 
 @dataclass(frozen=True)
 class Levels:
@@ -14,18 +16,58 @@ class Levels:
 
     levels: tuple[int, ...]
     group: int
+    ternary: bool = False  # the fourth code never occurs, so a device may store the codes more tightly
 
     @property
     def bits(self) -> int:
         return len(self.levels).bit_length() - 1
 
+    @property
+    def span(self) -> int:
+        """Columns that are summed exactly. It ignores the group, so that packings of the same weights agree."""
+        return 128 // self.bits
+
 
 @dataclass(frozen=True)
-class Bytes:
-    """Signed bytes. A group shares a half-precision scale."""
+class Integers:
+    """weight = scale * factor * level + minimum * its factor, where level is code - zero, or an entry of `table`.
 
-    group: int = 32
-    bits: int = 8
+    A group has a half-precision scale, and perhaps a minimum. If it has several parts, each has signed bytes as
+    factors. Its 32-bit words hold the codes of each run of 32 columns, then the scale's factors, then the minimum's.
+    A run is cut into planes of bits, the lowest first. In a plane of p bits, the codes of columns 4q to 4q + 3 are in
+    word q % p, one in each byte, at bit q // p * p. One plane of 8 bits holds signed bytes.
+    """
+
+    planes: tuple[int, ...]
+    group: int = RUN
+    part: int = RUN
+    zero: int = 0
+    minimum: bool = False
+    table: tuple[int, ...] = ()
+
+    @property
+    def bits(self) -> int:
+        return sum(self.planes)
+
+    @property
+    def signed(self) -> bool:
+        return self.bits == 8
+
+    @property
+    def runs(self) -> int:
+        return self.group // RUN
+
+    @property
+    def parts(self) -> int:
+        return self.group // self.part
+
+    @property
+    def scales(self) -> int:
+        return 1 + self.minimum
+
+    @property
+    def words(self) -> int:
+        return self.runs * self.bits + self.parts // 4 * self.scales
 
 
 @dataclass(frozen=True)
@@ -40,12 +82,12 @@ class Floats:
         return 32 if self.kind == "f32" else 16
 
 
-Coding: TypeAlias = Levels | Bytes | Floats
+Coding: TypeAlias = Levels | Integers | Floats
 
 
 class Blocks(NamedTuple):
     codes: NDArray[np.uint8]  # (rows, groups, bytes of a group)
-    scales: NDArray[np.float16] | None  # (rows, groups)
+    scales: NDArray[np.float16] | None  # (rows, scales of all groups)
 
 
 @dataclass(frozen=True, eq=False)

@@ -85,7 +85,7 @@ class ModelFile:
 
     def vector(self, name: str, length: int) -> Vector:
         tensor = self._tensor(name, (length,))
-        if not isinstance(tensor.format.coding, Floats):
+        if not isinstance(tensor.format.coding, Floats) or tensor.format.block_weights > 1:
             raise ModelError(f"tensor {name} has the type {tensor.format.name}, but should hold plain floats")
         return decode_floats(self._read(tensor.offset, tensor.size), tensor.format.coding)
 

@@ -1,14 +1,16 @@
-"""GGUF's tensor types, and how each splits into the codes and scales of a compute coding."""
+"""GGUF's tensor types, and the coding in which each is computed."""
 
 from dataclasses import dataclass
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 from numpy.typing import NDArray
 
-from prism.kernels.matrix import Blocks, Bytes, Coding, Floats, Levels
+from prism.kernels.matrix import Blocks, Coding, Floats, Integers, Levels
+from prism.weights import blocks
 
 _SIGNS, _TWO_BITS = (-1, 1), (-1, 0, 1, 2)
+_UNEVEN = tuple(quants.IQ4_NL.kvalues)
 
 
 @dataclass(frozen=True)
@@ -17,15 +19,16 @@ class Format:
     block_weights: int
     block_bytes: int
     coding: Coding | None = None  # None for a type that Prism can name but not run
+    splitter: blocks.Split = blocks.scale_first
 
     def size(self, weights: int) -> int:
         return weights // self.block_weights * self.block_bytes
 
     def split(self, data: NDArray[np.uint8], rows: int) -> Blocks:
-        blocks = data.reshape(rows, -1, self.block_bytes)
-        if isinstance(self.coding, Floats):
-            return Blocks(blocks, None)
-        return Blocks(blocks[..., 2:], blocks[..., :2].view("<f2")[..., 0])
+        assert self.coding is not None
+        groups = data.size // self.block_bytes * self.block_weights // self.coding.group // rows
+        codes, scales = self.splitter(data.reshape(-1, self.block_bytes))
+        return Blocks(codes.reshape(rows, groups, -1), None if scales is None else scales.reshape(rows, -1))
 
 
 def decode_floats(data: NDArray[np.uint8], coding: Floats) -> NDArray[np.float32]:
@@ -34,17 +37,45 @@ def decode_floats(data: NDArray[np.uint8], coding: Floats) -> NDArray[np.float32
     return data.view(f"<f{coding.bits // 8}").astype(np.float32)
 
 
+_NATIVE: dict[str, tuple[Coding, blocks.Split]] = {
+    "F32": (Floats("f32"), blocks.plain),
+    "F16": (Floats("f16"), blocks.plain),
+    "BF16": (Floats("bf16"), blocks.plain),
+    "Q8_0": (Integers((8,)), blocks.scale_first),
+    "Q4_0": (Integers((4,), zero=8), blocks.scale_first),
+    "Q4_1": (Integers((4,), minimum=True), blocks.q4_1),
+    "Q5_0": (Integers((4, 1), zero=16), blocks.q5_0),
+    "Q5_1": (Integers((4, 1), minimum=True), blocks.q5_1),
+    "Q2_K": (Integers((2,), 256, 16, minimum=True), blocks.q2_k),
+    "Q3_K": (Integers((2, 1), 256, 16, zero=4), blocks.q3_k),
+    "Q4_K": (Integers((4,), 256, minimum=True), blocks.q4_k),
+    "Q5_K": (Integers((4, 1), 256, minimum=True), blocks.q5_k),
+    "Q6_K": (Integers((4, 2), 256, 16, zero=32), blocks.q6_k),
+    "IQ4_NL": (Integers((4,), table=_UNEVEN), blocks.scale_first),
+    "IQ4_XS": (Integers((4,), 256, table=_UNEVEN), blocks.iq4_xs),
+    "TQ1_0": (Levels(_TWO_BITS, 128, ternary=True), blocks.base_three(32)),
+    "TQ2_0": (Levels(_TWO_BITS, 128), blocks.tq2_0),
+}
+
+
+def _standard(kind: GGMLQuantizationType) -> Format:
+    """A type with no kernel of its own is widened to half floats, if the gguf package can decode it."""
+    if kind.name in _NATIVE:
+        return Format(kind.name, *GGML_QUANT_SIZES[kind], *_NATIVE[kind.name])
+
+    def widen(data: blocks.Array) -> tuple[blocks.Array, None]:
+        return quants.dequantize(data, kind).astype("<f2").view(np.uint8), None
+
+    return Format(kind.name, *GGML_QUANT_SIZES[kind], Floats("f16") if hasattr(quants, kind.name) else None, widen)
+
+
 Q2_0_ID = 42
 Q2_0_LEGACY = Format("Q2_0", 128, 34, Levels(_TWO_BITS, 128))
 """It shares its id with the group-64 layout. Only a file's offsets tell them apart."""
 
-FORMATS = {int(kind): Format(kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()} | {
-    0: Format("F32", 1, 4, Floats("f32")),
-    1: Format("F16", 1, 2, Floats("f16")),
-    8: Format("Q8_0", 32, 34, Bytes()),
-    30: Format("BF16", 1, 2, Floats("bf16")),
+FORMATS = {int(kind): _standard(kind) for kind in GGML_QUANT_SIZES} | {
     41: Format("Q1_0", 128, 18, Levels(_SIGNS, 128)),
     Q2_0_ID: Format("Q2_0", 64, 18, Levels(_TWO_BITS, 64)),
     142: Format("PQ2_0", 128, 34, Levels(_TWO_BITS, 128)),
-    143: Format("PTQ1_0", 128, 28),
+    143: Format("PTQ1_0", 128, 28, Levels(_TWO_BITS, 128, ternary=True), blocks.base_three(16)),
 }

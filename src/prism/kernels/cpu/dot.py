@@ -1,4 +1,4 @@
-"""Byte weights times int8 activations: each lane holds four columns of one row, and four activations are broadcast."""
+"""Integer weights times int8 activations: a lane holds four columns of one row, and four activations are broadcast."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,27 +9,38 @@ from numpy.typing import NDArray
 
 from prism.kernels.cpu.compiler import Step
 from prism.kernels.cpu.layout import Layout, prefetch
+from prism.kernels.cpu.targets import Dots
 from prism.kernels.emit import F32, I8, I16, I32, Pointer, Value
-from prism.kernels.matrix import Blocks
+from prism.kernels.integers import factor, quad_codes
+from prism.kernels.matrix import RUN, Blocks, Integers
 
-_GROUP = 32  # longer runs of activations under one scale cost accuracy
 _STRIPS = 2
-_UNIT, _SUM = _GROUP, _GROUP + 4  # where a prepared group keeps its float32 scale and its int32 sum
+# A prepared run is its bytes, their float32 unit, and for each part its int32 sum and that sum times the unit.
+# Longer runs under one unit cost accuracy.
+_UNIT, _SUMS, _TOTALS, _RUN_BYTES = RUN, RUN + 4, RUN + 12, RUN + 20
 
 
 @dataclass(frozen=True)
 class DotLayout(Layout):
+    """A panel's group is each word of the coding in turn, for all rows, and then each scale likewise."""
+
+    coding: Integers
+
     @property
     def panel_rows(self) -> int:
         return _STRIPS * self.target.lanes
 
     @property
+    def _word_bytes(self) -> int:
+        return 4 * self.coding.words * self.panel_rows
+
+    @property
     def group_bytes(self) -> int:
-        return (_GROUP + 2) * self.panel_rows
+        return self._word_bytes + 2 * self.coding.scales * self.panel_rows
 
     @property
     def prepared_bytes(self) -> int:
-        return _GROUP + 8
+        return self.coding.runs * _RUN_BYTES
 
     @property
     def token_tiles(self) -> tuple[int, ...]:
@@ -38,44 +49,86 @@ class DotLayout(Layout):
     def pack(self, blocks: Blocks, out: NDArray[np.uint8]) -> None:
         assert blocks.scales is not None
         panels, groups, rows = *out.shape[:2], self.panel_rows
-        quads = blocks.codes.view(np.uint32).reshape(panels, rows, groups, -1)
-        out[..., : _GROUP * rows].view(np.uint32).reshape(panels, groups, -1, rows)[:] = quads.transpose(0, 2, 3, 1)
-        out[..., _GROUP * rows :].view(np.float16)[:] = blocks.scales.reshape(panels, rows, -1).transpose(0, 2, 1)
+        for place, source in zip(
+            np.split(out, [self._word_bytes], 2), (blocks.codes.view("u4"), blocks.scales), strict=True
+        ):
+            turned = source.reshape(panels, rows, groups, -1).transpose(0, 2, 3, 1)
+            place.view(source.dtype).reshape(turned.shape)[:] = turned
 
     def write_prepare(self, code: Step, x: Pointer, group: Value, out: Pointer) -> None:
-        values = (x + group * _GROUP).load(_GROUP)
-        largest = values.abs().view(I32).fold(Value.max).view(F32)  # compared as integers, so that NaN wins
-        rounded = (values * (127 / (largest + 1e-30))).rounded()
-        out.store(rounded.to(I8))
-        (out + _UNIT).view(F32).store(largest * (1 / 127))
-        (out + _SUM).view(I32).store(rounded.sum())
+        size = self.coding.part
+        with code.loop(0, self.coding.runs) as run:
+            values, place = (x + (group * self.coding.group + run * RUN)).load(RUN), out + run * _RUN_BYTES
+            largest = values.abs().view(I32).fold(Value.max).view(F32)  # compared as integers, so that NaN wins
+            rounded, unit = (values * (127 / (largest + 1e-30))).rounded(), largest * (1 / 127)
+            place.store(rounded.to(I8))
+            (place + _UNIT).view(F32).store(unit)
+            for part in range(RUN // size):
+                total = rounded.shuffle(range(part * size, (part + 1) * size)).sum()
+                (place + _SUMS).view(I32)[part], (place + _TOTALS).view(F32)[part] = total, total.to(F32) * unit
+
+    def _scales(self, code: Step, rows: Pointer, row: Value | int, lanes: int, part: Value) -> list[Value]:
+        """A part's scale, and its minimum if it has one, for `lanes` rows of a group."""
+        coding, scales = self.coding, []
+
+        def word(number: Value | int) -> Value:
+            return (rows.view(I32) + (number + coding.runs * coding.bits) * self.panel_rows + row).load(lanes)
+
+        for kind in range(coding.scales):
+            scale = code.from_half(((rows + self._word_bytes).view(I16) + (kind * self.panel_rows + row)).load(lanes))
+            scales.append(scale * factor(word, (part + kind * coding.parts).to(I32)) if coding.parts > 1 else scale)
+        return scales
+
+    def _codes(self, code: Step, run: Pointer, row: Value | int, lanes: int, quad: int) -> Value:
+        coding = self.coding
+        codes = quad_codes(coding, lambda number: (run + (number * self.panel_rows + row)).load(lanes), quad).view(I8)
+        if not coding.table:
+            return codes
+        width = self.target.vector_bytes
+        table = code.constant(I8, coding.table * (width // 16))
+        return code.look_up(table, codes.shuffle([at % codes.lanes for at in range(width)])).shuffle(range(codes.lanes))
+
+    def _write_sums(self, code: Step, run: Pointer, inputs: Sequence[Pointer], part: int) -> list[list[Value]]:
+        """Exact sums over one part of a run, by token and strip."""
+        coding, lanes, quads = self.coding, self.target.lanes, self.coding.part // 4
+        largest = None if coding.signed or coding.table else 2**coding.bits - 1
+        starts = [(x + _SUMS).view(I32)[part] for x in inputs]
+        sums = [[Dots(code, start, coding.zero, largest) for _ in range(_STRIPS)] for start in starts]
+        for quad in range(part * quads, (part + 1) * quads):
+            strips = [self._codes(code, run, strip * lanes, lanes, quad) for strip in range(_STRIPS)]
+            for x, totals in zip(inputs, sums, strict=True):
+                four = x.view(I32)[quad].broadcast(lanes).view(I8)
+                for total, codes in zip(totals, strips, strict=True):
+                    total.add(codes, four)
+        return [[total.sum() for total in totals] for totals in sums]
 
     def write_tile(self, code: Step, panel: Pointer, groups: Value, tokens: Sequence[Pointer]) -> list[list[Value]]:
-        lanes, rows = self.target.lanes, self.panel_rows
+        coding, lanes, rows = self.coding, self.target.lanes, self.panel_rows
         totals = code.escaped(F32, len(tokens) * rows)
         places = [[totals + (t * rows + strip * lanes) for strip in range(_STRIPS)] for t in range(len(tokens))]
         for place in reduce(list.__add__, places):
             place.store(code.zeros(F32, lanes))
-        with code.loop(0, groups) as group:
-            weights = panel + group * self.group_bytes
-            prepared = [token + group * self.prepared_bytes for token in tokens]
-            prefetch(code, weights, 0, self.group_bytes)
-            sums = [[code.dot_start((x + _SUM).view(I32).load())] * _STRIPS for x in prepared]
-            for quad in range(_GROUP // 4):
-                strips = [(weights + 4 * (quad * rows + strip * lanes)).load(4 * lanes) for strip in range(_STRIPS)]
-                for token, x in enumerate(prepared):
-                    four = x.view(I32)[quad].broadcast(lanes).view(I8)
-                    for strip, bytes_ in enumerate(strips):
-                        sums[token][strip] = code.pinned(code.dot_quads(sums[token][strip], bytes_, four))
-            for strip in range(_STRIPS):
-                scale = code.from_half(((weights + _GROUP * rows).view(I16) + strip * lanes).load(lanes))
-                for token, x in enumerate(prepared):
-                    place, factor = places[token][strip], scale * (x + _UNIT).view(F32).load()
-                    place.store(sums[token][strip].to(F32).fma(factor, place.load(lanes)))
+        with code.loop(0, groups) as group, code.loop(0, coding.runs) as run:
+            weights, share = panel + group * self.group_bytes, self.group_bytes // coding.runs
+            inputs = [token + (group * self.prepared_bytes + run * _RUN_BYTES) for token in tokens]
+            prefetch(code, weights + run * share, 0, share)
+            for part in range(RUN // coding.part):
+                sums = self._write_sums(code, weights.view(I32) + run * (coding.bits * rows), inputs, part)
+                for strip in range(_STRIPS):
+                    scale, *minimum = self._scales(
+                        code, weights, strip * lanes, lanes, run * (RUN // coding.part) + part
+                    )
+                    for token, x in enumerate(inputs):
+                        place, unit = places[token][strip], (x + _UNIT).view(F32).load()
+                        total = sums[token][strip].to(F32).fma(scale * unit, place.load(lanes))
+                        place.store(minimum[0].fma((x + _TOTALS).view(F32)[part], total) if minimum else total)
         return [[place.load(lanes) for place in row] for row in places]
 
     def write_decode(self, code: Step, weights: Pointer, row: Value, group: Value, out: Pointer) -> None:
-        scale = code.from_half((weights + _GROUP * self.panel_rows).view(I16)[row])
-        for quad in range(_GROUP // 4):
-            four = (weights + (row + quad * self.panel_rows) * 4).load(4)
-            (out + (group * _GROUP + 4 * quad)).store(four.to(F32) * scale)
+        coding = self.coding
+        with code.loop(0, coding.runs) as run:
+            for quad in range(RUN // 4):
+                codes = self._codes(code, weights.view(I32) + run * (coding.bits * self.panel_rows), row, 1, quad)
+                scale, *minimum = self._scales(code, weights, row, 1, (run * RUN + 4 * quad) // coding.part)
+                values = (codes - coding.zero).to(F32) * scale
+                (out + (group * coding.group + run * RUN + 4 * quad)).store(values + minimum[0] if minimum else values)

@@ -3,10 +3,10 @@
 Four bits of weights cover four activations (or two). A table holds their sixteen possible sums, and one byte shuffle
 then serves a whole vector of rows. A sum needs more than a byte, so there are two tables: a coarse digit and a fine
 one. Activations are scaled so that a run of look-ups can be added as bytes without overflow: the coarse digits because
-the run's magnitudes add up to less than 128, the fine ones because each is small. Sums within a group are exact.
+the run's magnitudes add up to less than 128, the fine ones because each is small. Sums within a span are exact.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from prism.kernels.cpu.compiler import Step
 from prism.kernels.cpu.layout import Layout, prefetch
-from prism.kernels.emit import F32, I8, I16, I32, Pointer, Value
+from prism.kernels.emit import F32, I8, I16, I32, I64, Pointer, Value
 from prism.kernels.matrix import Blocks, Levels
 
-_STRIPS = 2  # vectors of rows in a panel
+STRIPS = 2  # vectors of rows in a panel
 _TABLE_BYTES = 32  # both digits
 
 
@@ -46,12 +46,17 @@ class LookupLayout(Layout):
         return 256 // self._run
 
     @property
+    def _base(self) -> int:
+        """Of the digits of an index."""
+        return len(self.coding.levels)
+
+    @property
     def _code_bytes(self) -> int:
         return self._steps // 2 * self.panel_rows
 
     @property
     def panel_rows(self) -> int:
-        return _STRIPS * self.target.vector_bytes
+        return STRIPS * self.target.vector_bytes
 
     @property
     def group_bytes(self) -> int:
@@ -71,51 +76,65 @@ class LookupLayout(Layout):
         quarter, lane = row % width // lanes, row % lanes
         return row // width * width + lane // 4 * 16 + quarter // 2 * 8 + lane % 4 * 2 + quarter % 2  # type: ignore
 
+    def _arrange(self, codes: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
+        """Store codes of shape (panels, groups, bytes, byte lanes)."""
+        out.reshape(codes.shape)[:] = codes
+
     def pack(self, blocks: Blocks, out: NDArray[np.uint8]) -> None:
         assert blocks.scales is not None
         panels, groups, rows = *out.shape[:2], self.panel_rows
         order = np.argsort(np.asarray(self._place(np.arange(rows))))
         codes = blocks.codes.reshape(panels, rows, groups, -1)[:, order]
-        out[..., : self._code_bytes].reshape(panels, groups, -1, rows)[:] = codes.transpose(0, 2, 3, 1)
+        self._arrange(codes.transpose(0, 2, 3, 1), out[..., : self._code_bytes])
         out[..., self._code_bytes :].view(np.float16)[:] = blocks.scales.reshape(panels, rows, -1).transpose(0, 2, 1)
 
+    def _units(self, prepared: Pointer) -> Pointer:
+        return (prepared + self._steps * _TABLE_BYTES).view(F32)
+
     def write_prepare(self, code: Step, x: Pointer, group: Value, out: Pointer) -> None:
-        size, lanes, span = self.coding.group, self.target.lanes, self._run * self._digits
-        values = [(x + (group * size + at)).load(lanes) for at in range(0, size, lanes)]
-        runs = [values[at // lanes : (at + span) // lanes] for at in range(0, size, span)]
-        totals = [reduce(Value.__add__, map(Value.abs, run)).sum().view(I32) for run in runs]
-        largest = reduce(Value.max, totals).view(F32)  # compared as integers, so that NaN wins
+        size, lanes, run = self.coding.span, self.target.lanes, self._run * self._digits
+        levels, rounded = self.coding.levels, code.stack(I16, self.coding.group)
         # Tables are built in 256ths of a coarse digit. Each coarse digit may round up by a little over a half.
-        room = 256 * (126 - self._run // 2) / max(map(abs, self.coding.levels))
-        factor = room / (largest + 1e-30)
-        rounded = code.stack(I16, size)
-        for index, value in enumerate(values):
-            (rounded + index * lanes).store((value * factor).rounded().to(I16))
-        (out + self._steps * _TABLE_BYTES).view(F32).store(largest * (self._run / room / 65536))
-        levels, shift = self.coding.levels, self._run.bit_length() - 1
+        room = 256 * (126 - self._run // 2) / max(map(abs, levels))
+        for first in range(0, self.coding.group, size):
+            values = [(x + (group * self.coding.group + (first + at))).load(lanes) for at in range(0, size, lanes)]
+            runs = [values[at // lanes : (at + run) // lanes] for at in range(0, size, run)]
+            totals = [reduce(Value.__add__, map(Value.abs, vectors)).sum().view(I32) for vectors in runs]
+            largest = reduce(Value.max, totals).view(F32)  # compared as integers, so that NaN wins
+            factor = room / (largest + 1e-30)
+            for index, value in enumerate(values):
+                (rounded + (first + index * lanes)).store((value * factor).rounded().to(I16))
+            self._units(out)[first // size] = largest * (self._run / room / 65536)
         with code.loop(0, self._steps) as step:
             sums = code.constant(I16, [self._run // 2] * 16)
             for digit in range(self._digits):
-                signs = [levels[entry // len(levels) ** digit % len(levels)] for entry in range(16)]
+                signs = [levels[entry // self._base**digit % self._base] for entry in range(16)]
                 sums += code.constant(I16, signs) * rounded[step * self._digits + digit]
             coarse = (sums + 128) >> 8
-            fine = (sums >> shift) - coarse * self._radix
+            fine = (sums >> (self._run.bit_length() - 1)) - coarse * self._radix
             (out + step * _TABLE_BYTES).store(fine.shuffle(range(32), coarse).to(I8))
 
-    def _write_run(self, code: Step, weights: Pointer, tables: Sequence[Pointer], first: int) -> list[list[Value]]:
-        """For each token, int16 sums over the run of look-ups from `first` on."""
+    def _write_indices(self, code: Step, weights: Pointer) -> Iterator[list[Value]]:
+        """For each look-up of a group, each strip's indices."""
         width = self.target.vector_bytes
-        sums: dict[tuple[int, int, int], Value] = {}
-        for step in range(first, first + self._run):
+        for step in range(self._steps):
             at = step // 2 * self.panel_rows
             if step % 2 == 0:
                 prefetch(code, weights, at, at + self.panel_rows)
-            packed = [(weights + (at + strip * width)).load(width) for strip in range(_STRIPS)]
-            indices = [pair.view(I16).shifted_down(step % 2 * 4).view(I8) & 15 for pair in packed]
+            packed = [(weights + (at + strip * width)).load(width) for strip in range(STRIPS)]
+            yield [pair.view(I16).shifted_down(step % 2 * 4).view(I8) & 15 for pair in packed]
+
+    def _write_run(
+        self, code: Step, steps: Iterator[list[Value]], tables: Sequence[Pointer], first: int
+    ) -> list[list[Value]]:
+        """For each token, int16 sums over the run of look-ups from `first` on."""
+        width = self.target.vector_bytes
+        sums: dict[tuple[int, int, int], Value] = {}
+        for step, indices in zip(range(first, first + self._run), steps, strict=False):
             for token, token_tables in enumerate(tables):
                 for digit in range(2):
                     table = code.table(token_tables + (step * _TABLE_BYTES + 16 * digit))
-                    for strip in range(_STRIPS):
+                    for strip in range(STRIPS):
                         found, key = code.look_up(table, indices[strip]), (token, strip, digit)
                         sums[key] = code.pinned(sums[key] + found if key in sums else found)
         places = code.constant(I8, [1, self._radix] * (width // 2))
@@ -125,7 +144,7 @@ class LookupLayout(Layout):
         return [
             [
                 code.byte_pairs(places, sums[token, strip, 0].shuffle(half, sums[token, strip, 1]))
-                for strip in range(_STRIPS)
+                for strip in range(STRIPS)
                 for half in halves
             ]
             for token in range(len(tables))
@@ -140,32 +159,43 @@ class LookupLayout(Layout):
         with code.loop(0, groups) as group:
             weights = panel + group * self.group_bytes
             tables = [token + group * self.prepared_bytes for token in tokens]
+            steps, span = self._write_indices(code, weights), self.coding.span // self._digits
+            prefetch(code, weights, self._code_bytes, self.group_bytes)
             for first in range(0, self._steps, self._run):
-                run = self._write_run(code, weights, tables, first)
+                run, ends_span = self._write_run(code, steps, tables, first), (first + self._run) % span == 0
                 for token, sums in enumerate(run):
                     for index in range(len(sums)):
                         place = partial + (token * rows + index * 2 * lanes)
-                        if first:
+                        if first % span:
                             sums[index] += place.load(2 * lanes)
-                        if first + self._run < self._steps:
+                        if not ends_span:
                             place.store(sums[index])
-            prefetch(code, weights, self._code_bytes, self.group_bytes)
-            units = [(table + self._steps * _TABLE_BYTES).view(F32).load() for table in tables]
-            for index in range(rows // lanes):
-                scale = code.from_half(((weights + self._code_bytes).view(I16) + index * lanes).load(lanes))
-                for token, sums in enumerate(run):
-                    pair = sums[index // 2].view(I32)
-                    wide = pair & -65536 if index % 2 else pair << 16  # the unit takes the 65536 out again
-                    place = totals + (token * rows + index * lanes)
-                    place.store(code.pinned(wide.to(F32).fma(scale * units[token], place.load(lanes))))
+                if ends_span:
+                    self._write_scaling(code, weights, run, [self._units(x)[first // span] for x in tables], totals)
         return [[(totals + (t * rows + at)).load(lanes) for at in range(0, rows, lanes)] for t in range(len(tokens))]
 
+    def _write_scaling(
+        self, code: Step, weights: Pointer, sums: list[list[Value]], units: list[Value], totals: Pointer
+    ) -> None:
+        lanes, rows = self.target.lanes, self.panel_rows
+        for index in range(rows // lanes):
+            scale = code.from_half(((weights + self._code_bytes).view(I16) + index * lanes).load(lanes))
+            for token, unit in enumerate(units):
+                pair = sums[token][index // 2].view(I32)
+                wide = pair & -65536 if index % 2 else pair << 16  # the unit takes the 65536 out again
+                place = totals + (token * rows + index * lanes)
+                place.store(code.pinned(wide.to(F32).fma(scale * unit, place.load(lanes))))
+
+    def _write_index(self, code: Step, weights: Pointer, place: Value, step: Value) -> Value:
+        """One row's index for one look-up."""
+        return (weights[step // 2 * self.panel_rows + place].to(I64) >> step % 2 * 4) & 15
+
     def write_decode(self, code: Step, weights: Pointer, row: Value, group: Value, out: Pointer) -> None:
-        bits, levels, place = self.coding.bits, self.coding.levels, self._place(row)
+        levels, place = self.coding.levels, self._place(row)
         assert isinstance(place, Value)
         scale = code.from_half((weights + self._code_bytes).view(I16)[row])
-        with code.loop(0, self._steps // 2) as byte:
-            packed = weights[byte * self.panel_rows + place].to(I32)
-            codes = (packed >> code.constant(I32, range(0, 8, bits))) & (len(levels) - 1)
-            decoded = (codes * (levels[1] - levels[0]) + levels[0]).to(F32) * scale
-            (out + (group * self.coding.group + byte * (8 // bits))).store(decoded)
+        with code.loop(0, self._steps) as step:
+            index = self._write_index(code, weights, place, step)
+            for digit in range(self._digits):
+                level = index // self._base**digit % self._base * (levels[1] - levels[0]) + levels[0]
+                out[group * self.coding.group + step * self._digits + digit] = level.to(F32) * scale

@@ -9,6 +9,7 @@ from prism.kernels.cpu.dot import DotLayout
 from prism.kernels.cpu.layout import Layout
 from prism.kernels.cpu.lookup import LookupLayout
 from prism.kernels.cpu.targets import Target
+from prism.kernels.cpu.ternary import TernaryLayout
 from prism.kernels.matrix import Floats, Levels, Matrix
 from prism.kernels.memory import Pages, round_up
 from prism.kernels.plan import Plan, Rotary, Vector
@@ -25,10 +26,10 @@ class WeightStore:
 
     def layout(self, matrix: Matrix) -> Layout:
         if isinstance(matrix.coding, Levels):
-            return LookupLayout(self._target, matrix.coding)
+            return (TernaryLayout if matrix.coding.ternary else LookupLayout)(self._target, matrix.coding)
         if isinstance(matrix.coding, Floats):
             return DenseLayout(self._target, matrix.coding)
-        return DotLayout(self._target)
+        return DotLayout(self._target, matrix.coding)
 
     def _shape(self, matrix: Matrix) -> tuple[int, int, int]:
         layout = self.layout(matrix)

@@ -3,6 +3,7 @@
 import os
 import platform
 from dataclasses import dataclass
+from functools import reduce
 
 from llvmlite import binding as llvm
 
@@ -139,22 +140,61 @@ class VectorCode(Code):
         left, right = unsigned.view(I16), signed.view(I16)
         return (left & 0xFF) * ((right << 8) >> 8) + left.shifted_down(8) * (right >> 8)
 
-    def dot_start(self, activation_sum: Value) -> Value:
-        """What a run of `dot_quads` starts from: it takes out the offset that makes weights unsigned."""
-        return (activation_sum * (-128 if self.target.unsigned_weights else 0)).broadcast(self.target.lanes)
+    def word_pairs(self, words: Value) -> Value:
+        """int32 sums of two neighbouring int16s."""
+        if self.target.word_pairs:
+            return self.call(self.target.word_pairs, vector(I32, words.lanes // 2), words, words.like(1))
+        return (words.view(I32) >> 16) + ((words.view(I32) << 16) >> 16)
 
-    def dot_quads(self, total: Value, weights: Value, activations: Value) -> Value:
-        """Add to each int32 lane four products of signed bytes. No activation is -128."""
-        target = self.target
-        if target.sign:
-            magnitudes = weights.abs()
-            pairs = self.byte_pairs(magnitudes, self.call(target.sign, weights.ir.type, activations, weights))
-            return total + self.call(target.word_pairs, total.ir.type, pairs, pairs.like(1))
-        if target.unsigned_weights:
-            weights ^= -128
+
+class Dots:
+    """For each int32 lane, a sum of (code - zero) * activation over bytes. No activation is -128.
+
+    `largest` bounds unsigned codes, and is None for signed ones. `activation_sum` is of all that will be added.
+    """
+
+    def __init__(self, code: VectorCode, activation_sum: Value, zero: int, largest: int | None) -> None:
+        self._code, self._largest = code, largest
+        self._shifted = largest is None and code.target.unsigned_weights
+        self._start = (activation_sum * -(128 if self._shifted else zero)).broadcast(code.target.lanes)
+        self._total: Value | None = None
+        self._pairs: Value | None = None  # int16 sums, which are widened as late as they can be
+        self._count = 0
+
+    def _widen(self, wide: Value) -> None:
+        self._total = self._code.pinned(wide if self._total is None else self._total + wide)
+
+    def _flush(self) -> None:
+        if self._pairs is not None:
+            self._widen(self._code.word_pairs(self._pairs))
+        self._pairs, self._count = None, 0
+
+    def add(self, codes: Value, activations: Value) -> None:
+        code, target = self._code, self._code.target
+        codes = codes ^ -128 if self._shifted else codes
         if target.byte_quads:
-            return self.call(target.byte_quads, total.ir.type, total, weights.view(I32), activations.view(I32))
-        products = (weights.to(I16, signed=not target.unsigned_weights) * activations.to(I16)).to(I32)
-        for first in range(4):
-            total += products.shuffle(range(first, products.lanes, 4))
-        return total
+            total = self._start if self._total is None else self._total
+            self._total = code.pinned(
+                code.call(target.byte_quads, total.ir.type, total, codes.view(I32), activations.view(I32))
+            )
+        elif self._largest is not None:
+            pairs = code.byte_pairs(codes, activations)
+            self._pairs, self._count = (
+                code.pinned(pairs if self._pairs is None else self._pairs + pairs),
+                self._count + 1,
+            )
+            if (self._count + 1) * 2 * 127 * self._largest >= 2**15:
+                self._flush()
+        elif target.sign:
+            signed = code.call(target.sign, codes.ir.type, activations, codes)
+            self._widen(code.word_pairs(code.byte_pairs(codes.abs(), signed)))
+        else:
+            products = (codes.to(I16, signed=not self._shifted) * activations.to(I16)).to(I32)
+            self._widen(
+                reduce(Value.__add__, (products.shuffle(range(first, products.lanes, 4)) for first in range(4)))
+            )
+
+    def sum(self) -> Value:
+        self._flush()
+        assert self._total is not None
+        return self._total if self._code.target.byte_quads else self._total + self._start

@@ -8,7 +8,7 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 
 from prism.kernels.cache import optimised
-from prism.kernels.emit import F16, F32, I32, I64, VOID, Pointer, Type, Value
+from prism.kernels.emit import F16, F32, I8, I32, I64, VOID, Pointer, Type, Value
 from prism.kernels.kernel import Kernel, KernelCode
 
 OLDEST = 80  # the first compute capability with the tensor-core and warp instructions used here
@@ -68,6 +68,17 @@ class Launch(KernelCode):
 
     def silu(self, value: Value) -> Value:
         return value * self.assembly("rcp.approx.ftz.f32 $0, $1;", "=f,f", F32, self.exp(0 - value) + 1)
+
+    def look_up(self, table: Sequence[int], indices: Value) -> Value:
+        """For each of four bytes, its entry in a table of sixteen."""
+
+        def picked(low: Value, high: Value, nibbles: Value) -> Value:
+            return self.assembly("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", I32, low, high, nibbles)
+
+        entries = [self.constant(I8, table[first : first + 4]).view(I32) for first in range(0, 16, 4)]
+        nibbles = picked(indices | indices.shifted_down(4), indices, indices.like(0x20))
+        halves = (picked(entries[first], entries[first + 1], nibbles & 0x7777) for first in (0, 2))
+        return picked(next(halves), next(halves), (nibbles.shifted_down(1) & 0x4444) | 0x3210)
 
     def warp_sum(self, value: Value) -> Value:
         """Every lane gets the same bits."""

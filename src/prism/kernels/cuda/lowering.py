@@ -7,10 +7,11 @@ from typing import NamedTuple, TypeAlias, assert_never
 
 from prism.kernels.cuda import attention, products
 from prism.kernels.cuda.code import WARP
-from prism.kernels.cuda.layouts import SLAB, TILE, layout_for
+from prism.kernels.cuda.coded import IntegerLayout, LevelLayout
+from prism.kernels.cuda.layouts import SLAB, TILE, FloatLayout, Layout
 from prism.kernels.cuda.products import MOST_MATRICES, MOST_TILES, PROMPT_TOKENS, THREADS, Source
 from prism.kernels.kernel import Kernel, Rotation
-from prism.kernels.matrix import Matrix
+from prism.kernels.matrix import Coding, Floats, Levels, Matrix
 from prism.kernels.memory import round_up
 from prism.kernels.plan import (
     Activations,
@@ -49,6 +50,12 @@ class Launch:
     blocks: int
     span: int | None  # tokens in a block, or None if it sees one token however many the pass has
     threads: int = THREADS
+
+
+def layout_for(coding: Coding) -> Layout:
+    if isinstance(coding, Floats):
+        return FloatLayout(coding)
+    return LevelLayout(coding) if isinstance(coding, Levels) else IntegerLayout(coding)
 
 
 def attention_shape(operation: Attend) -> attention.Shape:

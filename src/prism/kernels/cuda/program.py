@@ -14,8 +14,8 @@ from prism.errors import SessionFault
 from prism.kernels.cache import cached
 from prism.kernels.cuda.code import OVERLAPS, PARAMETERS, ptx
 from prism.kernels.cuda.driver import Driver, Gpu, in_a_fork
-from prism.kernels.cuda.layouts import SLAB, TILE, layout_for
-from prism.kernels.cuda.lowering import ROW_MULTIPLE, Launch, Lowering, Places, block_bytes
+from prism.kernels.cuda.layouts import SLAB, TILE
+from prism.kernels.cuda.lowering import ROW_MULTIPLE, Launch, Lowering, Places, block_bytes, layout_for
 from prism.kernels.cuda.memory import Region
 from prism.kernels.cuda.products import FRAME_IDS
 from prism.kernels.matrix import Matrix

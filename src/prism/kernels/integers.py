@@ -1,0 +1,25 @@
+"""Reading the `Integers` coding in a kernel. A lane holds one row's 32-bit word, on any device."""
+
+from collections.abc import Callable
+
+from prism.kernels.emit import F32, Value
+from prism.kernels.matrix import Integers
+
+Word = Callable[["Value | int"], Value]
+
+
+def quad_codes(coding: Integers, word: Word, quad: Value | int) -> Value:
+    """The codes of a run's columns from 4 * quad on, a byte each. `word` gives the run's words by number."""
+    if coding.signed:
+        return word(quad)
+    codes, below = None, 0
+    for bits in coding.planes:
+        part = (word(quad % bits + below).shifted_down(quad // bits * bits) & 0x01010101 * (2**bits - 1)) << below
+        codes, below = part if codes is None else codes | part, below + bits
+    assert codes is not None
+    return codes
+
+
+def factor(word: Word, index: Value | int) -> Value:
+    """Signed byte number `index` of some words, as a float."""
+    return ((word(index // 4) << (24 - index % 4 * 8)) >> 24).to(F32)
