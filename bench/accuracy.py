@@ -1,12 +1,14 @@
 """Mean KL divergence from float32, for Prism and llama.cpp on the same file: python -m bench.accuracy
 
-It needs PyTorch and transformers, and `diskcache` for llama.cpp's bindings.
+It needs the `reference` extra.
 """
 
 import inspect
 import json
 import os
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import cyclopts
@@ -18,6 +20,8 @@ from tests.models.make_fixtures import logits as float32_logits
 from tests.support.checkpoints import SMOLLM
 from tests.support.reference import all_logits, load, log_softmax
 from tests.support.texts import CONVERSATION
+
+TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS")
 
 
 def peer_logits(path: Path, tokens: list[int]) -> np.ndarray:
@@ -35,22 +39,27 @@ def divergence(reference: np.ndarray, logits: np.ndarray) -> float:
     return float((np.exp(expected) * (expected - log_softmax(logits))).sum(-1).mean())
 
 
-def main() -> None:
+def quantised(source: Path, kind: str, target: Path) -> Path:
+    subprocess.run([llama_cpp.tool("llama-quantize"), source, target, kind], check=True, capture_output=True)
+    return target
+
+
+def main(*types: str, tokens: int = 1024) -> None:
+    """Q8_0 is Prism's own conversion. Other types are made from BF16 by llama.cpp's quantiser."""
     from transformers import AutoTokenizer
 
-    path, tokenizer = locate(SMOLLM, None, lambda _: None), AutoTokenizer.from_pretrained(SMOLLM)
-    texts = {
-        "chat": tokenizer.apply_chat_template(CONVERSATION, add_generation_prompt=True, tokenize=False),
-        "prose": (Path(__file__).parents[1] / "LICENSE").read_text() + inspect.getdoc(inspect),
-        "code": inspect.getsource(json.decoder),
-    }
-    print("| Text | Tokens | Prism | llama.cpp | Ratio |\n|---|---|---|---|---|")
-    for name, text in texts.items():
-        tokens = tokenizer(text)["input_ids"][:1024]
-        reference = float32_logits(SMOLLM, tokens)
-        ours = divergence(reference, all_logits(load(path, context=1024), tokens))
-        theirs = divergence(reference, peer_logits(path, tokens))
-        print(f"| {name} | {len(tokens)} | {ours:.5f} | {theirs:.5f} | {ours / theirs:.2f} |", flush=True)
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    chat = tokenizer.apply_chat_template(CONVERSATION, add_generation_prompt=True, tokenize=False)
+    ids = tokenizer(chat + inspect.getdoc(inspect) + inspect.getsource(json.decoder))["input_ids"][:tokens]
+    reference = float32_logits(SMOLLM, ids)
+    print("| Type | Prism | llama.cpp | Ratio |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        for kind in types or TYPES:
+            path = locate(SMOLLM, None, lambda _: None, None if kind == "Q8_0" else "BF16")
+            path = path if kind == "Q8_0" else quantised(path, kind, Path(scratch, "model.gguf"))
+            ours = divergence(reference, all_logits(load(path, context=tokens), ids))
+            theirs = divergence(reference, peer_logits(path, ids))
+            print(f"| {kind} | {ours:.4f} | {theirs:.4f} | {ours / theirs:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,13 +11,14 @@ import numpy as np
 import prism
 from bench import llama_cpp
 from bench.models import random_model
+from bench.shapes import SHAPES
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def find_model(name: str) -> str:
-    """`SIZE:TYPE` is a random model. Anything else goes to Prism as it is."""
-    return str(random_model(*name.split(":"))) if name[0].isdigit() and ":" in name else name
+    """`SHAPE:TYPE` is a random model. Anything else goes to Prism as it is."""
+    return str(random_model(*name.split(":"))) if name.partition(":")[0] in SHAPES else name
 
 
 async def prism_rates(supervisor: prism.Supervisor, prompt: int, generate: int) -> tuple[float, float]:
@@ -65,7 +66,7 @@ def main(
     rounds: int = 3,
     peer: bool = True,
 ) -> None:
-    """Print tokens a second as the median (least-most) of the rounds. A model is SIZE:TYPE, or what Prism takes."""
+    """Print tokens a second as the median (least-most) of the rounds. A model is SHAPE:TYPE, or what Prism takes."""
     print("| Model | Prompt: Prism | llama.cpp | Ratio | Generation: Prism | llama.cpp | Ratio |")
     print("|---" * 7 + "|")
     for name in models or ("1.7B:Q1_0", "8B:Q1_0", SMOLLM):

@@ -3,7 +3,7 @@
 import numbers
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, TypedDict, TypeVar
+from typing import Annotated, Any, Literal, TypedDict, TypeVar, cast, get_args
 
 import msgspec
 from msgspec import Meta
@@ -16,6 +16,7 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 
 Device = Literal["cpu", "cuda", "auto"]
+Quant = Literal["BF16", "Q8_0", "Q4_0", "Q1_0", "Q2_0"]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Seconds = Annotated[float, Meta(ge=0)]
@@ -85,6 +86,12 @@ def check_seed(seed: object) -> int:
     if type(seed := _plain(seed)) is not int or not 0 <= seed < 2**64:
         raise RejectedInput(f"seed cannot be {seed!r:.60}: expected an integer from 0 to 2**64 - 1")
     return seed
+
+
+def as_quant(name: str) -> Quant:
+    if str(name).upper() not in get_args(Quant):
+        raise RejectedInput(f"a checkpoint converts to {', '.join(get_args(Quant))}, not to {name!r:.60}")
+    return cast("Quant", name.upper())
 
 
 def resolve(given: Mapping[str, Any], defaults: Sampling) -> Options:

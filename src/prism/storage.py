@@ -15,15 +15,15 @@ def cache_root(chosen: str | os.PathLike[str] | None = None) -> Path:
 
 
 @contextmanager
-def written_atomically(target: Path) -> Iterator[Path]:
+def written_atomically(target: Path, mode: int = 0o600) -> Iterator[Path]:
     """Give a path to write to. `target` appears whole when the block ends, or not at all."""
     temporary = target.with_name(f".{target.name}.{secrets.token_hex(8)}")
     try:
         # A file with no name vanishes even if this process is killed.
-        descriptor = os.open(target.parent, os.O_TMPFILE | os.O_RDWR, 0o600)
+        descriptor = os.open(target.parent, os.O_TMPFILE | os.O_RDWR, mode)
         path = Path(f"/proc/self/fd/{descriptor}")
     except (AttributeError, OSError):  # macOS and some file systems have no such files
-        descriptor = os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
+        descriptor = os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode)
         path = temporary
     try:
         yield path

@@ -9,11 +9,13 @@ import textwrap
 from contextlib import contextmanager
 
 import anyio
+import numpy as np
 import psutil
 import pytest
+from safetensors.numpy import save_file
 
 import prism
-from tests.support.checkpoints import CONFIGS, write_checkpoint
+from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import is_gone, wait_until
 
 
@@ -36,8 +38,10 @@ def family(process):
 
 @pytest.mark.parametrize("phase", ["starting", "converting", "idle", "working", "stopped", "orphaned", "forked"])
 def test_a_killed_host_leaves_nothing(phase, slow, tmp_path):
-    large = CONFIGS["llama-q8"] | {"hidden_size": 1024, "intermediate_size": 4096}
-    model = write_checkpoint(tmp_path / "source", large) if phase == "converting" else slow
+    model = slow
+    if phase == "converting":
+        model = write_checkpoint(tmp_path / "source", "llama-q8")
+        save_file({"lm_head.weight": np.ones((30_000, 2048), np.float16)}, model / "model.safetensors")  # slow to do
     (scratch := tmp_path / "tmp").mkdir()
     environment = os.environ | {"TMPDIR": str(scratch)} | ({"PRISM_CACHE_DIR": str(scratch)} if model != slow else {})
     fork = "if not os.fork(): time.sleep(8); os._exit(0)\n" * (phase == "forked")

@@ -20,7 +20,7 @@ from prism.weights.file import ModelFile
 from tests.cli.test_chat import PRISM, chat
 from tests.kernels.test_passes import AWKWARD, TOKENS
 from tests.models.test_against_transformers import FIXTURES, check_close_to_float32
-from tests.support.checkpoints import CONFIGS, POSITIONS, PROMPT, write_checkpoint
+from tests.support.checkpoints import POSITIONS, PROMPT, write_checkpoint
 from tests.support.gpu import with_program
 from tests.support.processes import eventually
 from tests.support.reference import all_logits, last_logits, load, numpy_logits, relative_error
@@ -79,7 +79,7 @@ def test_a_pass_matches_numpy_and_has_the_same_bits_however_it_is_run(gpu, shape
 
 @pytest.mark.parametrize("name", ["llama-3", "qwen2", "qwen3-yarn", "qwen2-q8"])
 def test_small_models_match_transformers(gpu, name, tmp_path):
-    path = converted(write_checkpoint(tmp_path / name, CONFIGS[name]), tmp_path, lambda _: None)
+    path = converted(write_checkpoint(tmp_path / name, name), tmp_path, lambda _: None)
     found = with_program(path, lambda program: all_logits(program, PROMPT)[POSITIONS].tolist())
     with np.load(FIXTURES / "small.npz") as fixtures:
         assert relative_error(found, fixtures[name]) < (0.04 if name.endswith("q8") else 0.002)

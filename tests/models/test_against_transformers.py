@@ -14,11 +14,15 @@ FIXTURES = Path(__file__).with_name("fixtures")
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_small_models(name, tmp_path):
-    program = load(converted(write_checkpoint(tmp_path / name, CONFIGS[name]), tmp_path, lambda _: None))
+    quant = "Q8_0" if name.endswith("q8") else "BF16"
+    program = load(converted(write_checkpoint(tmp_path / name, name), tmp_path, lambda _: None, quant))
     with np.load(FIXTURES / "small.npz") as fixtures:
         for position, expected in zip(POSITIONS, fixtures[name], strict=True):
             found = last_logits(program, PROMPT[: position + 1])
-            assert relative_error(found, expected) < (0.04 if name.endswith("q8") else 0.002)
+            # Gemma 4 does not scale its scores down, so the cache's half precision shows more.
+            assert relative_error(found, expected) < (0.04 if quant == "Q8_0" else 0.005 if "gemma4" in name else 0.003)
+    assert np.array_equal(last_logits(program, PROMPT, 1, threads=1), found)
+    assert np.array_equal(last_logits(program, PROMPT, 41), found)
 
 
 def check_close_to_float32(logits):

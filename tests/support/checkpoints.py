@@ -1,6 +1,7 @@
 """Small random Hugging Face checkpoints. `tests/models/make_fixtures.py` runs the same ones through transformers."""
 
 import json
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -31,34 +32,63 @@ CONFIGS = {
     "qwen2-q8": _QUANTISED | {"model_type": "qwen2"},
     "qwen3-q8": _QUANTISED | {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
 }
-
-
-def _shapes(config):
-    width, hidden, size = config["hidden_size"], config["intermediate_size"], config["head_dim"]
-    queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
-    attention = {"q": (queries, width), "k": (keys, width), "v": (keys, width), "o": (width, queries)}
-    mlp = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
-    block = {"input_layernorm.weight": (width,), "post_attention_layernorm.weight": (width,)}
-    for part, matrices in (("self_attn", attention), ("mlp", mlp)):
-        for name, shape in matrices.items():
-            block[f"{part}.{name}_proj.weight"] = shape
-            if config.get("mlp_bias") or (config["model_type"] == "qwen2" and name in ("q", "k", "v")):
-                block[f"{part}.{name}_proj.bias"] = shape[:1]
-    if config["model_type"] == "qwen3":
-        block |= {"self_attn.q_norm.weight": (size,), "self_attn.k_norm.weight": (size,)}
-    shapes = {"model.embed_tokens.weight": (config["vocab_size"], width), "model.norm.weight": (width,)}
-    shapes |= {} if config["tie_word_embeddings"] else {"lm_head.weight": (config["vocab_size"], width)}
-    layers = range(config["num_hidden_layers"])
-    return shapes | {f"model.layers.{layer}.{name}": shape for layer in layers for name, shape in block.items()}
-
-
-def write_checkpoint(folder, config):
-    folder.mkdir(parents=True, exist_ok=True)
-    random = np.random.RandomState(0)
-    tensors = {
-        name: random.uniform(0.5, 1.5, shape) if "norm" in name else random.randn(*shape) / shape[-1] ** 0.5
-        for name, shape in _shapes(config).items()
+# These convert to BF16, which loses nothing. Heads are unequal in number, and prompts run past the windows.
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+_HYBRID = _QUANTISED | {
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+    "partial_rotary_factor": 0.25,
+}
+_HYBRID |= {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 48,
+    "linear_value_head_dim": 48,
+}
+_HYBRID |= {
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "mrope_section": [2, 1, 1],
+        "partial_rotary_factor": 0.25,
     }
+}
+_GEMMA = {key: value for key, value in _QUANTISED.items() if key != "rope_theta"}
+_GEMMA |= {"sliding_window": 37, "tie_word_embeddings": True, "final_logit_softcapping": 3.0, "num_hidden_layers": 6}
+_GEMMA4 = _GEMMA | {"model_type": "gemma4_text", "layer_types": ["sliding_attention", "full_attention"] * 3}
+_GEMMA4 |= {"global_head_dim": 32, "vocab_size_per_layer_input": 270, "hidden_size_per_layer_input": 0}
+CONFIGS |= {
+    "qwen3-moe": _QUANTISED | _EXPERTS | {"model_type": "qwen3_moe", "norm_topk_prob": True},
+    "qwen35": _HYBRID | {"model_type": "qwen3_5_text"},
+    "qwen35-moe": _HYBRID | _EXPERTS | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 64},
+    "gemma3": _GEMMA
+    | {
+        "model_type": "gemma3_text",
+        "query_pre_attn_scalar": 160,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "gemma4": _GEMMA4 | {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "gemma4-moe": _GEMMA4
+    | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 96}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+}
+SAVED = Path(__file__).parents[1] / "models/fixtures/saved.json"
+"""For each checkpoint, the `config.json` that transformers writes, and the names and shapes of its tensors."""
+
+
+def _random(random, name, shape):
+    if len(shape) > 1:
+        return random.randn(*shape) / shape[-1] ** 0.5
+    return random.randn(*shape) if name.endswith(("bias", "A_log")) else random.uniform(0.4, 1, shape)
+
+
+def write_checkpoint(folder, name, **changes):
+    """The older architectures keep `config.json` in the form of transformers 4."""
+    folder.mkdir(parents=True, exist_ok=True)
+    saved, random = json.loads(SAVED.read_text())[name], np.random.RandomState(0)
+    config = (saved["config"] or CONFIGS[name]) | changes
+    tensors = {key: _random(random, key, shape) for key, shape in saved["shapes"].items()}
     tensors = {name: tensor.astype(np.float32).astype(ml_dtypes.bfloat16) for name, tensor in tensors.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     tokenizer = {

@@ -20,7 +20,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[: self.server.breaks_after])
 
     def do_GET(self):
         self.server.requests.append((self.command, self.path, dict(self.headers)))
@@ -30,7 +30,8 @@ class _Handler(BaseHTTPRequestHandler):
         if match[1]:
             listing = {"id": match[2], "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
             return self._answer(200, json.dumps(listing).encode())
-        return self._answer(200, files[match[3]], ETag=f'"{hashlib.sha256(files[match[3]]).hexdigest()}"')
+        data, first = files[match[3]], int(re.sub(r"\D", "", self.headers.get("Range", "0")))
+        return self._answer(206 if first else 200, data[first:], ETag=f'"{hashlib.sha256(data).hexdigest()}"')
 
     do_HEAD = do_GET
 
@@ -38,7 +39,7 @@ class _Handler(BaseHTTPRequestHandler):
 @contextmanager
 def hub(repositories, monkeypatch, home):
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.repositories, server.requests = repositories, []
+        server.repositories, server.requests, server.breaks_after = repositories, [], None
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HOME", str(home))
         monkeypatch.delenv("HF_HUB_CACHE", raising=False)

@@ -53,6 +53,8 @@ def load(path, team=None, context=512):
 
 
 def last_logits(program, tokens, chunk=CHUNK, threads=2, start=0):
+    if program.state and not start:
+        program.state.release()
     for first in range(start, len(tokens), chunk):
         program.forward(tokens[first : first + chunk], first, lambda: threads, logits=first + chunk >= len(tokens))
     return program.logits.copy()

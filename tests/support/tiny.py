@@ -65,6 +65,13 @@ def encode(weights, kind):
     return data.view(np.int8), number, (levels * scales.astype(np.float32)).reshape(weights.shape)
 
 
+def add_metadata(writer, metadata):
+    adders = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool, str: writer.add_string}
+    for key, value in metadata.items():
+        if value is not None:
+            adders.get(type(value), writer.add_array)(key, value)
+
+
 @dataclass
 class Tiny:
     """A random model. Edit `tensors` and `metadata`, then `write` it."""
@@ -127,10 +134,7 @@ class Tiny:
     def write(self, path):
         """Afterwards `stored` has the weights as the file holds them."""
         writer, self.stored = GGUFWriter(path, self.architecture), {}
-        adders = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool, str: writer.add_string}
-        for key, value in self.metadata.items():
-            if value is not None:
-                adders.get(type(value), writer.add_array)(key, value)
+        add_metadata(writer, self.metadata)
         for name, tensor in self.tensors.items():
             if tensor.ndim == 1:
                 writer.add_tensor(name, tensor.astype(np.float32))

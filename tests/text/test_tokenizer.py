@@ -52,6 +52,15 @@ def test_sentence_piece_joins_by_score_and_falls_back_to_bytes(tmp_path):
     assert tokenizer.opening == [0]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma-4", "qwen35"])
+def test_the_vectors_that_come_with_llama_cpp(name):
+    tokenizer = tokenizer_of(path := llama_cpp.source() / f"models/ggml-vocab-{name}.gguf")
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
+    assert [tokenizer.encode(text) for text in texts[: len(lines)]] == [list(map(int, line.split())) for line in lines]
+
+
 @given(TRICKY)
 def test_plain_text_gives_no_marker_and_comes_back_whole(tokenizer, text):
     ids = tokenizer.encode(text)

@@ -16,7 +16,7 @@ def quietly(_):
 
 @pytest.fixture
 def folder(tmp_path):
-    return write_checkpoint(tmp_path / "checkpoint", CONFIGS["llama-q8"])
+    return write_checkpoint(tmp_path / "checkpoint", "llama-q8")
 
 
 def test_it_converts_once_and_again_after_a_change(folder, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 import prism
 from prism.weights.hub import choose_files
-from tests.support.checkpoints import CONFIGS, write_checkpoint
+from tests.support.checkpoints import write_checkpoint
 from tests.support.hub import hub
 
 TERNARY = [f"T-{name}.gguf" for name in ("F16", "PQ2_0", "Q2_0", "Q2_0_g64", "mmproj-Q8_0", "dspark-Q2_0")]
@@ -25,6 +25,11 @@ def test_the_right_file_is_picked(listing, quant, expected):
     assert choose_files(listing, quant) == [expected]
 
 
+def test_a_split_model_comes_whole():
+    parts = [f"{quant}/m-{quant}-0000{number}-of-00002.gguf" for quant in ("Q4_K_M", "Q8_0") for number in (1, 2)]
+    assert choose_files(parts, "q8_0") == parts[2:]
+
+
 def test_doubt_lists_the_choices():
     with pytest.raises(prism.ModelError, match=r"several.*a-F16.gguf, a-Q8_0.gguf"):
         choose_files(["a-Q8_0.gguf", "a-F16.gguf"], None)
@@ -33,7 +38,7 @@ def test_doubt_lists_the_choices():
 
 
 async def test_download_convert_and_then_start_without_the_hub(tiny, tmp_path, monkeypatch):
-    folder = write_checkpoint(tmp_path / "source", CONFIGS["qwen3-q8"])
+    folder = write_checkpoint(tmp_path / "source", "qwen3-q8")
     repositories = {
         "org/packed": {"m-F32.gguf": tiny.read_bytes()},
         "org/plain": {p.name: p.read_bytes() for p in folder.iterdir()},

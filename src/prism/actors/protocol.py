@@ -17,7 +17,7 @@ import msgspec
 
 from prism.errors import ContextOverflow, ModelError, PrismError, RejectedInput, SessionFault
 from prism.messages import Prompt
-from prism.options import Count, Device, Options, Positive
+from prism.options import Count, Device, Options, Positive, Quant
 from prism.replies import Event, Info, Progress, Reply
 
 T = TypeVar("T")
@@ -43,6 +43,7 @@ class _Message(msgspec.Struct, frozen=True, tag=True):
 class Fetch(_Message, frozen=True):
     model: str
     cache_dir: str | None
+    quant: Quant | None
 
 
 class Fetched(_Message, frozen=True):
@@ -61,6 +62,7 @@ class Load(_Message, frozen=True):
     memory: int | None = None
     system: str | None = None
     cache_dir: str | None = None
+    quant: Quant | None = None
     device: Device = "cpu"
     path: str = ""
     fingerprint: str | None = None

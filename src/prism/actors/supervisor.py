@@ -19,7 +19,7 @@ from prism.actors.stream import Stream, exchanging, next_news, streaming
 from prism.actors.tasks import Background, Deadline
 from prism.errors import PrismError, RejectedInput
 from prism.messages import Prompt, Turn, as_messages, chat_prompt, raw_prompt, with_system
-from prism.options import CallOptions, Device, check_seed, checked, parse_size, resolve
+from prism.options import CallOptions, Device, as_quant, check_seed, checked, parse_size, resolve
 from prism.replies import Info, ProgressCallback, Reply, Status
 
 _IDS_AT_ONCE = 1 << 15
@@ -48,6 +48,7 @@ class Supervisor:
         max_queue: int = 256,
         system: str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        quant: str | None = None,
         device: Device = "cpu",
         hang_timeout: float = 5.0,
         progress: ProgressCallback | None = None,
@@ -61,6 +62,7 @@ class Supervisor:
             "max_queue": max_queue,
             "system": system,
             "cache_dir": os.fspath(cache_dir) if isinstance(cache_dir, os.PathLike) else cache_dir,
+            "quant": None if quant is None else as_quant(quant),
             "device": device,
             "hang_timeout": hang_timeout,
         }

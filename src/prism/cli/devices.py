@@ -5,7 +5,6 @@ from prism.errors import ModelError
 
 def devices() -> None:
     """List the CPU and the GPUs that Prism can run on."""
-    # These take a moment to import, which the other commands' process must not pay.
     from prism.kernels.cpu.machine import spare_memory, usable_cores
     from prism.kernels.cpu.targets import supported_targets
     from prism.kernels.cuda.driver import find_gpus

@@ -8,7 +8,10 @@ from importlib.metadata import version
 import cyclopts
 
 from prism.cli.chat import chat
+from prism.cli.convert import convert
 from prism.cli.devices import devices
+from prism.cli.info import info
+from prism.cli.pull import pull
 from prism.cli.terminal import complain
 from prism.errors import DeadlineExceeded, ModelError, Overloaded, PrismError, RejectedInput, SessionFault
 
@@ -24,8 +27,9 @@ app = cyclopts.App(
     default_parameter=cyclopts.Parameter(negative=()),
     result_action="return_value",
 )
-app.command(chat)
-app.command(devices)
+# The commands that work on weights import those layers when they run, so that the others start quickly.
+for command in (chat, pull, convert, info, devices):
+    app.command(command)
 
 
 def main() -> int:

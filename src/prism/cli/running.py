@@ -23,6 +23,9 @@ class Resources:
     memory: str | None = None
     """The budget for weights and caches, such as 6GiB."""
 
+    quant: str | None = None
+    """The type to convert a checkpoint to: BF16, Q8_0, Q4_0, Q1_0 or Q2_0."""
+
     device: Device = "cpu"
     """Where to compute. `auto` takes a GPU if there is one."""
 

@@ -1,9 +1,20 @@
-"""Which tokens the KV cache holds, so that a call computes only those that are new."""
+"""Which tokens the model's memory holds, so that a call computes only those that are new.
 
-from collections.abc import Sequence
+A KV cache can be cut back to any length. A recurrent state cannot, and an interrupted pass leaves it half changed, so
+it goes back to the latest snapshot that still applies.
+"""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from prism.generation.control import Control
-from prism.kernels.plan import CACHE_BLOCK, Program, Vector
+from prism.kernels.memory import Pages
+from prism.kernels.operations import Vector
+from prism.kernels.plan import CACHE_BLOCK, Program
+
+_COPIED_AT_ONCE = 4 << 20
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -11,37 +22,81 @@ def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
+def _copy(source: NDArray[np.uint8], target: NDArray[np.uint8], control: Control) -> None:
+    for first in range(0, len(source), _COPIED_AT_ONCE):
+        control.pace()
+        target[first : first + _COPIED_AT_ONCE] = source[first : first + _COPIED_AT_ONCE]
+
+
 class TokenCache:
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, most_snapshots: int) -> None:
+        self._program, self._most_snapshots = program, most_snapshots
         self.tokens: list[int] = []
         self.inherited = 0  # leading tokens that the loader computed, in pages shared with every other actor
+        self._snapshots: dict[int, NDArray[np.uint8]] = {}  # by the number of tokens, in rising order
+        self._state_is_current = False
+
+    def export(self) -> list[memoryview]:
+        """What `inherit` takes, in pieces."""
+        state = self._program.state
+        return [self._program.export_cache(len(self.tokens)), *([state.bytes.data] if state else [])]
 
     def inherit(self, tokens: list[int], data: memoryview) -> None:
+        if state := self._program.state:
+            self._snapshots[len(tokens)], data = np.array(data[-state.size :]), data[: -state.size]
         self._program.import_cache(data)
         self.tokens, self.inherited = tokens, len(tokens)
 
-    def blocks(self, length: int) -> int:
-        """How many blocks of its own the cache needs for `length` tokens."""
-        return 0 if length <= self.inherited else -(-length // CACHE_BLOCK) - self.inherited // CACHE_BLOCK
+    @property
+    def _own_snapshots(self) -> list[int]:
+        return [length for length in self._snapshots if length != self.inherited]
+
+    def blocks(self, length: int, more_snapshots: int = 0) -> int:
+        """How many blocks of memory of its own the cache needs for `length` tokens."""
+        if length <= self.inherited:
+            return 0
+        states = 1 + min(self._most_snapshots, len(self._own_snapshots) + more_snapshots)
+        for_states = -(-states * self._program.state_bytes // self._program.block_bytes)
+        return -(-length // CACHE_BLOCK) - self.inherited // CACHE_BLOCK + for_states
 
     def cut(self, length: int) -> None:
+        """Keep at most `length` tokens."""
+        if (state := self._program.state) and (length < len(self.tokens) or not self._state_is_current):
+            self._snapshots = {kept: snapshot for kept, snapshot in self._snapshots.items() if kept <= length}
+            length, self._state_is_current = max(self._snapshots, default=0), False
+            state.release()
         del self.tokens[length:]
-        self.inherited = min(self.inherited, length)
+        self.inherited = self.inherited if length >= self.inherited else 0 if state else length
         self._program.forget(len(self.tokens))
 
     def drop(self) -> None:
         self.cut(self.inherited)
 
-    def extend(self, tokens: list[int], control: Control) -> None:
-        """Compute the rest of `tokens`, whose start the cache holds. An interruption keeps the finished chunks."""
-        while not control.reserve(self.blocks(len(tokens))):
-            pass
-        while (start := len(self.tokens)) < len(tokens):
-            chunk = tokens[start : start + self._program.chunk]
-            self._program.forward(chunk, start, control.pace, logits=start + len(chunk) == len(tokens))
-            self.tokens += chunk
+    def _take_snapshot(self, state: Pages, control: Control) -> None:
+        if len(own := self._own_snapshots) == self._most_snapshots:
+            del self._snapshots[own[len(own) > 2]]  # the first is the system prompt's, so it stays if there is room
+        _copy(state.bytes, snapshot := Pages(state.size, huge=True).bytes, control)
+        self._snapshots[len(self.tokens)] = snapshot
 
-    def logits_after(self, tokens: list[int], control: Control) -> Vector:
-        self.extend(tokens, control)
+    def extend(self, tokens: list[int], control: Control, marks: Collection[int] = ()) -> None:
+        """Compute the rest of `tokens`, whose start the cache holds. `marks` are lengths to take snapshots at."""
+        program, state = self._program, self._program.state
+        marks = (
+            [mark for mark in marks if len(self.tokens) <= mark < len(tokens)] if state and self._most_snapshots else []
+        )
+        while not control.reserve(self.blocks(len(tokens), len(marks))):
+            pass
+        if state and not self._state_is_current and self.tokens:
+            _copy(self._snapshots[len(self.tokens)], state.bytes, control)
+        while (start := len(self.tokens)) < len(tokens):
+            if state and start and start in marks and start not in self._snapshots:
+                self._take_snapshot(state, control)
+            end = min(len(tokens), start + program.chunk, *(mark for mark in marks if mark > start))
+            self._state_is_current = False
+            program.forward(tokens[start:end], start, control.pace, logits=end == len(tokens))
+            self._state_is_current = True
+            self.tokens += tokens[start:end]
+
+    def logits_after(self, tokens: list[int], control: Control, marks: Collection[int] = ()) -> Vector:
+        self.extend(tokens, control, marks)
         return self._program.logits

@@ -11,14 +11,17 @@ from prism.kernels.cpu.sampling import Scores
 from prism.kernels.cpu.targets import choose_target
 from prism.kernels.cpu.team import Team
 from prism.kernels.cuda.driver import Gpu, choose_gpu
+from prism.kernels.cuda.lowering import check_supported
 from prism.kernels.cuda.program import CudaProgram
-from prism.kernels.plan import CACHE_BLOCK, Program
+from prism.kernels.memory import round_up
+from prism.kernels.plan import CACHE_BLOCK, Plan, Program
 from prism.models.registry import describe
 from prism.options import Device, Sampling, checked
 from prism.text.template import ChatTemplate
-from prism.text.tokenizer import Tokenizer
+from prism.text.tokenizer import Tokenizer, check_tokenizer
 from prism.weights.file import ModelFile
 
+MOST_SNAPSHOTS = 4
 _SAMPLING_KEYS = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -41,9 +44,13 @@ def _sampling_defaults(file: ModelFile) -> Sampling:
         raise ModelError(f"its sampling defaults are not valid: {error}") from None
 
 
-def _gpu_for(device: Device) -> Gpu | None:
+def _gpu_for(device: Device, plan: Plan) -> Gpu | None:
+    if device == "cpu":
+        return None
     try:
-        return None if device == "cpu" else choose_gpu()
+        gpu = choose_gpu()
+        check_supported(plan)
+        return gpu
     except ModelError:
         if device == "auto":
             return None
@@ -56,9 +63,10 @@ class Runtime:
     def __init__(self, file: ModelFile, threads: int, cache: Path, device: Device = "cpu") -> None:
         self._file = file
         self.model = describe(file)
+        check_tokenizer(file, self.model.plan.logits.width)
         self.sampling = _sampling_defaults(file)
         self.team = Team(Compiler(choose_target(), cache / "kernels"), threads)
-        self.gpu = _gpu_for(device)
+        self.gpu = _gpu_for(device, self.model.plan)
         plan = self.model.plan
         self.program: Program = (
             CudaProgram(plan, self.gpu, threads, cache / "kernels") if self.gpu else CpuProgram(plan, self.team)
@@ -72,11 +80,17 @@ class Runtime:
             weights[tensor.format.name] += tensor.size // tensor.format.block_bytes * tensor.format.block_weights
         return weights.most_common(1)[0][0]
 
+    def snapshots_within(self, memory: int) -> int:
+        """How many snapshots of a recurrent state a session keeps. Its states get half of the room at most."""
+        states = (memory - self.program.weight_bytes) // 2 // max(1, self.program.state_bytes)
+        return max(0, min(MOST_SNAPSHOTS, states - 1))
+
     def context_within(self, memory: int) -> int:
-        """The longest context whose cache fits `memory` beside the weights."""
-        blocks = (memory - self.program.weight_bytes) // self.program.block_bytes
-        if blocks < 1:
-            needed = (self.program.weight_bytes + self.program.block_bytes) / 2**20
+        """The longest context whose cache fits `memory` beside the weights and the states."""
+        program = self.program
+        states = round_up((1 + self.snapshots_within(memory)) * program.state_bytes, program.block_bytes)
+        if (blocks := (memory - program.weight_bytes - states) // program.block_bytes) < 1:
+            needed = (program.weight_bytes + states + program.block_bytes) / 2**20
             raise ModelError(
                 f"it needs at least {needed:.1f} MiB of memory, but the budget is {memory / 2**20:.1f} MiB"
             )

@@ -1,19 +1,29 @@
 """Choose the next token: penalties, then temperature, top-k, top-p and min-p."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from prism.errors import SessionFault
-from prism.kernels.cpu.sampling import BLOCK, Scores
-from prism.kernels.plan import Pace, Vector
+from prism.kernels.cpu.sampling import BLOCK, LOWEST, Scores
+from prism.kernels.operations import Vector
+from prism.kernels.plan import Pace
 from prism.options import Sampling
 
 
 class Sampler:
-    def __init__(self, scores: Scores, settings: Sampling, random: np.random.Generator, pace: Pace) -> None:
+    def __init__(
+        self,
+        scores: Scores,
+        settings: Sampling,
+        random: np.random.Generator,
+        pace: Pace,
+        suppressed: Sequence[int] = (),
+    ) -> None:
+        self._suppressed = list(suppressed)
         self._scores, self._settings, self._random, self._pace = scores, settings, random, pace
         self._said: Counter[int] = Counter()
 
@@ -22,6 +32,8 @@ class Sampler:
         settings, values = self._settings, self._scores.values
         values[: len(logits)] = logits
         self._penalise(values, context)
+        if self._suppressed:
+            values[self._suppressed] = LOWEST
         peaks = self._scores.peaks(self._pace)
         best = int(peaks.argmax())  # NaN counts as the highest
         highest = float(peaks[best])

@@ -63,7 +63,15 @@ class Generator:
             length = min(length, max(self._cache.inherited, self._whole_overlap(prompt, tokens)))
         self._cache.cut(length)
         self._earlier, self._earlier_tokens = prompt, len(tokens)
-        return length
+        return len(self._cache.tokens)
+
+    def _marks(self, prompt: Prompt, tokens: list[int]) -> list[int]:
+        """Where a later prompt is likely to part from this one: after its first message, or one of its last two.
+
+        The template may rewrite all that follows the last, by dropping the reply's reasoning.
+        """
+        ends = [index + 1 for index, token in enumerate(tokens) if token in self._runtime.tokenizer.end_tokens]
+        return [*ends[:1], *ends[-2:]] if prompt.messages and ends else [len(tokens) - 1]
 
     def generate(self, prompt: Prompt, options: Options, random_state: tuple[int, int], *, borrowed: bool) -> Reply:
         """An interruption gives the reply so far, or `Interrupted` if the prompt has not been read yet."""
@@ -75,12 +83,14 @@ class Generator:
             raise ContextOverflow(len(tokens), runtime.context)
         cached, context = self._reuse(prompt, tokens, borrowed), list(tokens)
         end = runtime.context if options.max_tokens is None else min(runtime.context, len(tokens) + options.max_tokens)
-        sampler = Sampler(runtime.scores, options, default_rng(random_state), control.pace)
+        sampler = Sampler(
+            runtime.scores, options, default_rng(random_state), control.pace, runtime.tokenizer.suppressed
+        )
         reader = ReplyReader(runtime.tokenizer, rendered, options.stop)
         reason: FinishReason = "length"
         prefilled, forwards = None, 0
         try:
-            logits = self._cache.logits_after(context, control)
+            logits = self._cache.logits_after(context, control, self._marks(prompt, tokens))
             prefilled = time.perf_counter()
             while len(context) < end and not reader.stopped:
                 if len(context) > len(tokens):

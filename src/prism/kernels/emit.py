@@ -173,6 +173,9 @@ class Value:
             series = series.fma(rest, 1 / factorial)
         return self.like(0).where(self < -87, series * ((power + 127) << 23).view(F32))
 
+    def sigmoid(self) -> Value:
+        return 1 / ((0 - self).exp() + 1)
+
     def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Combine all lanes into a scalar, by halves."""
         if self.lanes == 1:

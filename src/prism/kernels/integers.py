@@ -12,7 +12,8 @@ def quad_codes(coding: Integers, word: Word, quad: Value | int) -> Value:
     """The codes of a run's columns from 4 * quad on, a byte each. `word` gives the run's words by number."""
     if coding.signed:
         return word(quad)
-    codes, below = None, 0
+    codes: Value | None = None
+    below = 0
     for bits in coding.planes:
         part = (word(quad % bits + below).shifted_down(quad // bits * bits) & 0x01010101 * (2**bits - 1)) << below
         codes, below = part if codes is None else codes | part, below + bits

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prism.kernels.emit import F32, Code, Pointer, Type, Value
-from prism.kernels.plan import ROTARY_STRIDE, Attend
+from prism.kernels.operations import ROTARY_STRIDE, Attend
 
 
 @dataclass(frozen=True)

@@ -1,125 +1,30 @@
 """A forward pass as a flat list of operations, which any device can run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Protocol, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
+from prism.kernels import operations as ops
 from prism.kernels.matrix import Matrix
+from prism.kernels.memory import Pages
+from prism.kernels.operations import PADDING, Activations, Operation, Rotary, Vector, inputs, padded
 
-Vector: TypeAlias = NDArray[np.float32]
 T = TypeVar("T")
+AnOperation = TypeVar("AnOperation", bound=Operation)
 
 CACHE_BLOCK = 64  # the KV cache grows by this many positions at a time
-ROTARY_STRIDE = 256
-
-
-@dataclass(frozen=True, eq=False)
-class Activations:
-    """A row of float32 for each token of a chunk, or for its last token alone."""
-
-    width: int
-    last_only: bool = False
-
-
-@dataclass(frozen=True, eq=False)
-class Rotary:
-    """Rotary position embedding of the first `2 * len(frequencies)` dimensions of each head."""
-
-    frequencies: NDArray[np.float64]
-    magnitude: float
-    neighbours: bool  # pairs are (2i, 2i + 1), and otherwise (i, i + len(frequencies))
-
-    def table(self, context: int) -> Vector:
-        """(rows, 2, pairs) cosines and sines: of positions below the stride, then of the stride's multiples.
-
-        Kernels add two angles, which keeps the table small at any context length.
-        """
-        positions = np.concatenate([np.arange(ROTARY_STRIDE), np.arange(0, context, ROTARY_STRIDE)])
-        angles = np.outer(positions, self.frequencies)
-        table = np.stack([np.cos(angles), np.sin(angles)], axis=1)
-        table[ROTARY_STRIDE:] *= self.magnitude
-        return table.astype(np.float32)
-
-
-@dataclass(frozen=True)
-class Heads:
-    queries: int
-    keys: int
-    size: int
-
-    @property
-    def group(self) -> int:
-        return self.queries // self.keys
-
-
-@dataclass(frozen=True, eq=False)
-class Embed:
-    out: Activations
-    table: Matrix
-
-
-@dataclass(frozen=True, eq=False)
-class Norm:
-    out: Activations
-    x: Activations
-    weight: Vector
-    epsilon: float
-
-
-@dataclass(frozen=True, eq=False)
-class Product:
-    out: Activations
-    x: Activations
-    matrix: Matrix
-    bias: Vector | None
-    residual: Activations | None
-
-
-@dataclass(frozen=True, eq=False)
-class Gate:
-    out: Activations
-    gate: Activations
-    up: Activations
-
-
-@dataclass(frozen=True, eq=False)
-class Attend:
-    """Norm and rotate queries and keys, add keys and values to the cache, and attend causally."""
-
-    out: Activations
-    q: Activations
-    k: Activations
-    v: Activations
-    heads: Heads
-    rotary: Rotary
-    norms: tuple[Vector, Vector] | None
-    epsilon: float
-
-
-@dataclass(frozen=True, eq=False)
-class Last:
-    out: Activations
-    x: Activations
-
-
-Operation: TypeAlias = Embed | Norm | Product | Gate | Attend | Last
-
-
-def inputs(operation: Operation) -> list[Activations]:
-    return [value for name, value in vars(operation).items() if name != "out" and isinstance(value, Activations)]
 
 
 class Constants:
     """A plan's small float32 tables, joined into one array. Each is padded with zeros to whole panels."""
 
     def __init__(self, tables: dict[int, Vector]) -> None:
-        padded = [np.pad(table.ravel(), (0, -table.size % 128)) for table in tables.values()]
-        self.data: Vector = np.concatenate(padded)
-        self._offsets = dict(zip(tables, accumulate((table.nbytes for table in padded), initial=0), strict=False))
+        whole = [np.pad(table.ravel(), (0, -table.size % PADDING)) for table in tables.values()]
+        self.data: Vector = np.concatenate(whole)
+        self._offsets = dict(zip(tables, accumulate((table.nbytes for table in whole), initial=0), strict=False))
 
     def offset(self, table: Vector | Rotary | None) -> int:
         """In bytes. `None` gives a row of zeros as wide as any result."""
@@ -132,42 +37,48 @@ class Plan:
 
     operations: list[Operation] = field(default_factory=list)
 
-    def _add(self, operation: Operation) -> Activations:
+    def add(self, operation: AnOperation) -> AnOperation:
         self.operations.append(operation)
-        return operation.out
+        return operation
 
     @property
     def logits(self) -> Activations:
         return self.operations[-1].out
 
     def embed(self, table: Matrix) -> Activations:
-        return self._add(Embed(Activations(table.columns), table))
+        return self.add(ops.Embed(Activations(table.columns), table)).out
 
     def rms_norm(self, x: Activations, weight: Vector, epsilon: float) -> Activations:
-        return self._add(Norm(Activations(x.width, x.last_only), x, weight, epsilon))
+        return self.add(ops.Norm(Activations(x.width, x.last_only), x, weight, epsilon)).out
 
     def product(
         self, matrix: Matrix, x: Activations, bias: Vector | None = None, plus: Activations | None = None
     ) -> Activations:
         """matrix . x + bias + plus"""
-        return self._add(Product(Activations(matrix.rows, x.last_only), x, matrix, bias, plus))
+        return self.add(ops.Product(Activations(matrix.rows, x.last_only), x, matrix, bias, plus)).out
 
-    def swiglu(self, gate: Activations, up: Activations) -> Activations:
-        return self._add(Gate(Activations(gate.width, gate.last_only), gate, up))
-
-    def attend(
-        self,
-        qkv: tuple[Activations, Activations, Activations],
-        heads: Heads,
-        rotary: Rotary,
-        norms: tuple[Vector, Vector] | None,
-        epsilon: float,
+    def pointwise(
+        self, formula: ops.Formula, x: Activations, y: Activations | None = None, *, number: float = 1
     ) -> Activations:
-        return self._add(Attend(Activations(qkv[0].width), *qkv, heads, rotary, norms, epsilon))
+        y = y or x
+        return self.add(ops.Pointwise(Activations(y.width, y.last_only), formula, x, y, number)).out
+
+    def select(self, x: Activations, numbers: Sequence[int], run: int) -> Activations:
+        return self.add(ops.Select(Activations(len(numbers) * run), x, np.array(numbers, np.float32))).out
+
+    def hadamard(self, x: Activations, signs: Vector, block: int, *, inverse: bool) -> Activations:
+        return self.add(ops.Hadamard(Activations(x.width, x.last_only), x, signs, block, inverse)).out
+
+    def expert_product(self, matrices: Sequence[Matrix], x: Activations, route: ops.Route) -> Activations:
+        out = Activations(route.chosen * padded(matrices[0].rows))
+        return self.add(ops.ExpertProduct(out, x, route, tuple(matrices))).out
+
+    def combine(self, x: Activations, route: ops.Route, width: int) -> Activations:
+        return self.add(ops.Combine(Activations(width), x, route)).out
 
     def last(self, x: Activations) -> Activations:
         """The last token's row. What follows runs only when logits are wanted."""
-        return self._add(Last(Activations(x.width, last_only=True), x))
+        return self.add(ops.Last(Activations(x.width, last_only=True), x)).out
 
     def _named(self, kind: type[T]) -> list[T]:
         """What the operations name of one kind, once each and in order."""
@@ -207,6 +118,8 @@ class Program(Protocol):
     chunk: int  # the most tokens in one pass
     weight_bytes: int
     block_bytes: int  # of cache, for each CACHE_BLOCK positions
+    state_bytes: int
+    state: Pages | None  # of recurrent layers, which starts as zeros
     descriptors: list[int]  # that a fork must keep
 
     def spare_memory(self) -> int:

@@ -1,17 +1,20 @@
 """Llama, and the many models that share its layout, SmolLM2 among them."""
 
-from prism.kernels.plan import Plan
-from prism.models.layers import Decoder, Settings
+from prism.models.layers import Decoder
 
 
-def forward(model: Decoder, *, norm_heads: bool = False) -> Plan:
+def describe(model: Decoder, *, neighbours: bool = True, normed_heads: bool = False, experts: bool = False) -> None:
+    heads = model.heads()
+    rotary = model.settings.rotary(heads.size, neighbours=neighbours)
     x = model.embed()
     for layer in range(model.layers):
         block = f"blk.{layer}"
-        x = model.attention(block, model.norm(f"{block}.attn_norm", x), plus=x, norm_heads=norm_heads)
-        x = model.feed_forward(block, model.norm(f"{block}.ffn_norm", x), plus=x)
-    return model.logits(x)
-
-
-def describe(settings: Settings) -> Plan:
-    return forward(Decoder(settings, rotate_neighbours=True))
+        qkv = model.projections(block, model.norm(f"{block}.attn_norm", x), heads)
+        mixed = model.attend(block, qkv, heads, rotary, normed=normed_heads).out
+        x = model.linear(f"{block}.attn_output", mixed, model.width, plus=x)
+        h = model.norm(f"{block}.ffn_norm", x)
+        if experts:
+            x = model.plan.pointwise("sum", x, model.experts(block, h))
+        else:
+            x = model.feed_forward(block, h, model.settings.count("feed_forward_length", layer=layer), plus=x)
+    model.logits(x)

@@ -1,9 +1,8 @@
-"""Qwen 3 and the first Bonsai models: Qwen 2 with a norm on each query and key head."""
+"""Qwen 3, its mixture of experts and the first Bonsai models: Qwen 2 with a norm on each query and key head."""
 
-from prism.kernels.plan import Plan
 from prism.models import llama
-from prism.models.layers import Decoder, Settings
+from prism.models.layers import Decoder
 
 
-def describe(settings: Settings) -> Plan:
-    return llama.forward(Decoder(settings), norm_heads=True)
+def describe(model: Decoder) -> None:
+    llama.describe(model, neighbours=False, normed_heads=True, experts=model.has("blk.0.ffn_gate_inp"))

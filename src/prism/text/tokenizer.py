@@ -15,13 +15,15 @@ from prism.weights.checkpoint import END_TOKENS_KEY
 from prism.weights.file import ModelFile
 from prism.weights.vocabulary import SPLIT_RULES
 
+_KINDS = ("gpt2", "llama", "gemma4")
 _SPACE = "\u2581"
 # Files often declare only one of the tokens that end a turn.
 _END_SPELLINGS = (
     *("<|im_end|>", "<|endoftext|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<end_of_turn>"),
+    *("<eos>", "<turn|>", "<|tool_response>"),
 )
-_CHAT_MARKUP = re.compile(r"</?(think|tool_call|tool_response)>|<\|.*\|>")
+_CHAT_MARKUP = re.compile(r"</?(think|tool_call|tool_response)>|<\|.*>|<.*\|>")
 _CONTROL, _ORDINARY = (TokenType.CONTROL, TokenType.UNKNOWN), (TokenType.NORMAL, TokenType.BYTE)
 
 
@@ -42,13 +44,24 @@ def _per_token(file: ModelFile, key: str, default: float, count: int) -> list[An
     return [default] * count if values is None else list(values.tolist())
 
 
-def _byte_level(file: ModelFile, vocabulary: dict[str, int]) -> dict[str, Any]:
-    name = file.value("tokenizer.ggml.pre", str)
-    if name not in SPLIT_RULES:
+def check_tokenizer(file: ModelFile, size: int) -> None:
+    """The checks that take no time."""
+    if (kind := file.value("tokenizer.ggml.model", str)) not in _KINDS:
+        raise ModelError(f"tokenizer model {kind[:80]!r} is not supported; Prism knows {', '.join(_KINDS)}")
+    if kind == "gpt2" and (name := file.value("tokenizer.ggml.pre", str)) not in SPLIT_RULES:
         raise ModelError(f"pre-tokenizer {name[:80]!r} is not supported; Prism knows {', '.join(SPLIT_RULES)}")
-    rule = SPLIT_RULES[name]
+    if (count := len(file.value("tokenizer.ggml.tokens", list))) != size:
+        raise ModelError(f"the tokenizer has {count} tokens, but the model has {size}")
+
+
+def _listed_merges(file: ModelFile, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     merges = [merge.partition(" ")[::2] for merge in file.get("tokenizer.ggml.merges", list) or []]
-    merges = [pair for pair in merges if pair[0] + pair[1] in vocabulary]  # none may make a marker
+    return [pair for pair in merges if pair[0] + pair[1] in vocabulary]  # none may make a marker
+
+
+def _byte_level(file: ModelFile, vocabulary: dict[str, int]) -> dict[str, Any]:
+    rule = SPLIT_RULES[file.value("tokenizer.ggml.pre", str)]
+    merges = _listed_merges(file, vocabulary)
     steps: list[dict[str, Any]] = [
         {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
         for pattern in rule.patterns
@@ -60,14 +73,18 @@ def _byte_level(file: ModelFile, vocabulary: dict[str, int]) -> dict[str, Any]:
     }
 
 
-def _sentence_piece(vocabulary: dict[str, int], scores: list[float]) -> dict[str, Any]:
+def _scored_merges(file: ModelFile, vocabulary: dict[str, int], size: int) -> list[tuple[str, str]]:
     """SentencePiece joins the neighbours whose union scores highest, which is BPE with merges in that order."""
-    merges = [
+    scores = _per_token(file, "tokenizer.ggml.scores", 0, size)
+    return [
         (piece[:cut], piece[cut:])
         for piece in sorted(vocabulary, key=lambda piece: -scores[vocabulary[piece]])
         for cut in range(1, len(piece))
         if piece[:cut] in vocabulary and piece[cut:] in vocabulary
     ]
+
+
+def _sentence_piece(vocabulary: dict[str, int], merges: list[tuple[str, str]]) -> dict[str, Any]:
     return {
         "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE},
         "model": {"type": "BPE", "vocab": vocabulary, "merges": merges, "byte_fallback": True},
@@ -90,16 +107,20 @@ class Tokenizer:
         self.tokens: list[str] = file.value("tokenizer.ggml.tokens", list)
         self._types = _per_token(file, "tokenizer.ggml.token_type", TokenType.NORMAL, len(self.tokens))
         kind = file.value("tokenizer.ggml.model", str)
-        if kind not in ("gpt2", "llama"):
-            raise ModelError(f"tokenizer model {kind[:80]!r} is not supported; Prism knows gpt2 and llama")
+        check_tokenizer(file, len(self.tokens))
         self._byte_level = kind == "gpt2"
-        self.adds_space = file.value("tokenizer.ggml.add_space_prefix", bool, True) and not self._byte_level
+        self.adds_space = file.value("tokenizer.ggml.add_space_prefix", bool, kind == "llama") and not self._byte_level
         self._sort_tokens(file.get("tokenizer.chat_template", str) or "")
         try:
             vocabulary = {text: index for index, text in self._of_type(_ORDINARY)}
-            scores = _per_token(file, "tokenizer.ggml.scores", 0, len(self.tokens))
-            spec = _byte_level(file, vocabulary) if self._byte_level else _sentence_piece(vocabulary, scores)
-            self._encoder = _encoder(spec)
+            if self._byte_level:
+                self._encoder = _encoder(_byte_level(file, vocabulary))
+            else:
+                listed = kind == "gemma4"
+                merges = (
+                    _listed_merges(file, vocabulary) if listed else _scored_merges(file, vocabulary, len(self.tokens))
+                )
+                self._encoder = _encoder(_sentence_piece(vocabulary, merges))
         except ModelError:
             raise
         except Exception as error:  # the library raises plain Exception
@@ -111,6 +132,8 @@ class Tokenizer:
         ends = [self.end, self._declared(file, "eot"), self._declared(file, "eom")]
         ends += [self._marker_ids.get(spelling) for spelling in _END_SPELLINGS]
         ends += file.value(END_TOKENS_KEY, np.ndarray, np.array([], int)).tolist()
+        never = file.value("tokenizer.ggml.suppress_tokens", np.ndarray, np.array([], int)).tolist()
+        self.suppressed = [int(index) for index in never if index in range(len(self.tokens))]
         self.end_tokens = frozenset(index for index in ends if index in range(len(self.tokens)))
 
     def _of_type(self, types: Iterable[int]) -> list[tuple[int, str]]:

@@ -37,7 +37,9 @@ def q4_1(blocks: Array) -> tuple[Array, Array]:
 
 
 def _q5(blocks: Array, scales: int) -> tuple[Array, Array]:
-    nibbles = _turned(blocks[:, 2 * scales : 2 * scales + 4], "<u4") >> np.arange(0, 32, 4, dtype=np.uint32)[:, None] & 15
+    nibbles = (
+        _turned(blocks[:, 2 * scales : 2 * scales + 4], "<u4") >> np.arange(0, 32, 4, dtype=np.uint32)[:, None] & 15
+    )
     spread = nibbles * np.uint32(0x00204081) & 0x01010101  # the multiplication moves each bit to a byte of its own
     return _joined([_turned(blocks[:, 2 * scales + 4 :], "<u4")[None], _plane(spread, 1)]), _halves(blocks, 0, scales)
 

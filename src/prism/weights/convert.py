@@ -1,110 +1,147 @@
-"""Convert a safetensors checkpoint to a Q8_0 GGUF, a tensor at a time."""
+"""Convert a safetensors checkpoint to a GGUF file, a tensor at a time."""
 
 import hashlib
 import math
+import re
 import struct
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import ml_dtypes  # noqa: F401  (importing it teaches NumPy bfloat16)
 import numpy as np
 from filelock import FileLock
-from gguf import (
-    GGML_QUANT_SIZES,
-    MODEL_ARCH,
-    GGMLQuantizationType,
-    GGUFWriter,
-    LlamaFileType,
-    get_tensor_name_map,
-    quants,
-)
+from gguf import MODEL_ARCH, GGUFWriter, get_tensor_name_map
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from prism.errors import ModelError
+from prism.options import Quant
 from prism.replies import Progress, ProgressCallback
 from prism.storage import written_atomically
 from prism.weights.checkpoint import SETTINGS_FILES, Checkpoint
+from prism.weights.encode import FILE_TYPES, TYPE_IDS, encode, stored_type
+from prism.weights.formats import FORMATS
 
 _VERSION = 1  # raise it when the same checkpoint should convert to other bytes
-_ROWS_AT_ONCE = 1024
+_LEFT_OUT = re.compile(
+    r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector|mtp)\..*|.*inv_freq"
+)
+_NESTED = re.compile(r"^(model\.language_model\.|language_model\.model\.)")
+_EXPERT = re.compile(r"\.experts\.(\d+)\.")
+# What the gguf package's table lacks, by the end of the checkpoint's name.
+_NAMES = {
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "layer_scalar": "layer_output_scale.weight",
+    "experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "experts.down_proj": "ffn_down_exps.weight",
+}
 
 
-def _stored_type(shape: tuple[int, ...]) -> GGMLQuantizationType:
-    return GGMLQuantizationType.Q8_0 if len(shape) == 2 and shape[1] % 32 == 0 else GGMLQuantizationType.F32
+@dataclass
+class _Source:
+    """One GGUF tensor: a tensor of the checkpoint, or one for each expert."""
+
+    shape: tuple[int, ...]
+    pieces: dict[int | None, tuple[Any, str]] = field(default_factory=dict)
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.shape if None in self.pieces else (len(self.pieces), *self.shape)
+
+    def load(self) -> NDArray[Any]:
+        pieces = [self.pieces[None]] if None in self.pieces else [self.pieces[n] for n in range(len(self.pieces))]
+        tensors = [file.get_tensor(key) for file, key in pieces]
+        return np.asarray(tensors[0] if None in self.pieces else np.stack(tensors)).reshape(self.whole_shape)
 
 
-def _encode(checkpoint: Checkpoint, name: str, tensor: NDArray[Any]) -> NDArray[Any]:
-    if checkpoint.architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
-        # GGUF's llama rotates neighbours, where transformers pairs each dimension with the one half a head on.
-        halves = tensor.reshape(-1, 2, checkpoint.head_size // 2, *tensor.shape[1:])
-        tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
-    pieces = []
-    for first in range(0, len(tensor), _ROWS_AT_ONCE):
-        rows = tensor[first : first + _ROWS_AT_ONCE].astype(np.float32)
-        if not np.isfinite(rows).all():
-            raise ModelError(f"tensor {name} holds values that are not finite")
-        pieces.append(quants.quantize(rows, _stored_type(tensor.shape)))
-    return np.concatenate(pieces)
-
-
-def _write(checkpoint: Checkpoint, path: Path, progress: ProgressCallback, stack: ExitStack) -> None:
-    writer = GGUFWriter(path, checkpoint.architecture)
-    stack.callback(writer.close)
-    writer.add_file_type(LlamaFileType.MOSTLY_Q8_0)
-    checkpoint.write_shape(writer)
-    checkpoint.write_text(writer)
-    divisors = checkpoint.write_rope(writer)
-    names = get_tensor_name_map(MODEL_ARCH[checkpoint.architecture.upper()], checkpoint.config["num_hidden_layers"])
-    sources, total = [], 0
+def _sources(checkpoint: Checkpoint, stack: ExitStack) -> dict[str, _Source]:
+    recipe, sources = checkpoint.recipe, dict[str, _Source]()
+    names = get_tensor_name_map(MODEL_ARCH[recipe.architecture.upper()], recipe.layers)
     for shard in checkpoint.weight_files():
         try:
             file: Any = stack.enter_context(safe_open(shard, "numpy"))
         except SafetensorError as error:
             raise ModelError(f"{shard.name} is damaged: {error}") from None
         for key in file.keys():  # noqa: SIM118  (it is not a mapping)
-            tied = key == "lm_head.weight" and checkpoint.config.get("tie_word_embeddings")
-            if tied or key.endswith("rotary_emb.inv_freq"):
+            if _LEFT_OUT.fullmatch(key) or (
+                key.endswith("lm_head.weight") and recipe.config.get("tie_word_embeddings")
+            ):
                 continue
-            if (name := names.get_name(key, (".weight", ".bias"))) is None:
-                raise ModelError(f"tensor {key} has no place in the {checkpoint.architecture} architecture")
+            plain, expert = (
+                _EXPERT.sub(".experts.", _NESTED.sub("model.", key)).removeprefix("language_model."),
+                _EXPERT.search(key),
+            )
+            own = next((name for ending, name in _NAMES.items() if plain.endswith(ending)), None)
+            name = f"blk.{plain.split('.')[2]}.{own}" if own else names.get_name(plain, (".weight", ".bias"))
+            if name is None:
+                raise ModelError(f"tensor {key} has no place in the {recipe.architecture} architecture")
             if (dtype := file.get_slice(key).get_dtype()) not in ("F32", "F16", "BF16"):
                 raise ModelError(f"tensor {key} has the type {dtype}, which is not supported")
             shape = tuple(file.get_slice(key).get_shape())
-            weights, size = GGML_QUANT_SIZES[_stored_type(shape)]
-            size *= math.prod(shape) // weights
-            writer.add_tensor_info(name, shape, np.dtype(np.float32), size, _stored_type(shape))
-            sources.append((file, key, name))
-            total += size
+            source = sources.setdefault(name, _Source(shape[::2] if "conv1d" in name else shape))
+            source.pieces[int(expert[1]) if expert else None] = file, key
+    return sources
+
+
+def _write(checkpoint: Checkpoint, path: Path, quant: Quant, progress: ProgressCallback, stack: ExitStack) -> None:
+    writer = GGUFWriter(path, checkpoint.recipe.architecture)
+    stack.callback(writer.close)
+    writer.add_file_type(FILE_TYPES[quant])
+    writer.add_quantization_version(2)
+    divisors = checkpoint.recipe.write(writer)
+    checkpoint.write_text(writer)
+    jobs, total, done = [], 0, 0
+    for name, source in _sources(checkpoint, stack).items():
+        part, shape = re.sub(r"^blk\.\d+\.", "", name), source.whole_shape
+        kind = stored_type(part, shape, quant)
+        size = FORMATS[TYPE_IDS[kind]].size(math.prod(shape))
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), size, cast("Any", TYPE_IDS[kind]))
+        jobs.append((name, part, source, kind))
+        total += size
     if divisors is not None:
         writer.add_tensor_info("rope_freqs.weight", divisors.shape, divisors.dtype, divisors.nbytes)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    done = 0
-    for file, key, name in sources:
-        writer.write_tensor_data(data := _encode(checkpoint, name, file.get_tensor(key)))
-        progress(Progress("convert", "Q8_0", done := done + data.nbytes, total))
+    for name, part, source, kind in jobs:
+        writer.write_tensor_data(data := encode(name, checkpoint.recipe.changed(part, source.load()), kind))
+        progress(Progress("convert", quant, done := done + data.nbytes, total))
     if divisors is not None:
         writer.write_tensor_data(divisors)
 
 
-def converted(folder: Path, cache: Path, progress: ProgressCallback) -> Path:
-    """The GGUF of the checkpoint in `folder`. It is made once, and again if the checkpoint changes."""
+@contextmanager
+def _settings_checked() -> Iterator[None]:
     try:
-        checkpoint = Checkpoint(folder)
-        files = [*checkpoint.weight_files(), *(folder / name for name in SETTINGS_FILES if (folder / name).exists())]
-        stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-        target = cache / "models" / f"{hashlib.sha256(repr((_VERSION, stamps)).encode()).hexdigest()[:24]}-Q8_0.gguf"
-        if not target.exists():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(target.with_name("convert.lock")):
-                if not target.exists():  # another process may have made it while this one waited
-                    with written_atomically(target) as path, ExitStack() as stack:
-                        _write(checkpoint, path, progress, stack)
+        yield
     except KeyError as error:
         raise ModelError(f"the checkpoint's settings lack {error}") from None
-    except (TypeError, ValueError, ArithmeticError, AttributeError, struct.error) as error:
+    except (TypeError, ValueError, ArithmeticError, AttributeError, IndexError, struct.error) as error:
         raise ModelError(f"the checkpoint's settings are not valid: {error}") from None
+
+
+def convert(folder: Path, target: Path, quant: Quant, progress: ProgressCallback) -> None:
+    with _settings_checked(), written_atomically(target, 0o666) as path, ExitStack() as stack:
+        _write(Checkpoint(folder), path, quant, progress, stack)
+
+
+def converted(folder: Path, cache: Path, progress: ProgressCallback, quant: Quant = "Q8_0") -> Path:
+    """The GGUF of the checkpoint in `folder`. It is made once, and again if the checkpoint changes."""
+    with _settings_checked():
+        files = [
+            *Checkpoint(folder).weight_files(),
+            *(folder / name for name in SETTINGS_FILES if (folder / name).exists()),
+        ]
+    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    target = cache / "models" / f"{hashlib.sha256(repr((_VERSION, stamps)).encode()).hexdigest()[:24]}-{quant}.gguf"
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.with_name("convert.lock")):
+            if not target.exists():  # another process may have made it while this one waited
+                convert(folder, target, quant, progress)
     return target

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import re
 import stat
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -12,35 +13,66 @@ from numpy.typing import NDArray
 
 from prism.errors import ModelError
 from prism.kernels.matrix import Blocks, Floats, Matrix
-from prism.kernels.plan import Vector
+from prism.kernels.operations import Vector
 from prism.weights.formats import decode_floats
 from prism.weights.header import Tensor, read_header
 
 T = TypeVar("T")
+
+PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.IGNORECASE)
 
 
 class ModelFile:
     """It notes what is asked for, so that a model can refuse a file that holds more than it understands."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe must not block
-        try:
-            self._status = os.fstat(self._descriptor)
-            if not stat.S_ISREG(self._status.st_mode):
-                raise ModelError("this is not a regular file")
-            self.metadata, self.tensors = read_header(self._descriptor)
-        except BaseException:
-            os.close(self._descriptor)
-            raise
-        self.size = self._status.st_size
         self.used: set[str] = set()
+        self.tensors: dict[str, Tensor] = {}
+        self._parts: dict[int, os.stat_result] = {}  # by descriptor
+        self._part_of: dict[str, int] = {}
+        try:
+            self.metadata = self._open(path)
+            if (count := self.value("split.count", int, 1)) > 1:
+                self._open_parts(path, count)
+        except BaseException:
+            self.__exit__()
+            raise
+        self.size = sum(status.st_size for status in self._parts.values())
+
+    def _open(self, path: Path) -> dict[str, Any]:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe must not block
+        self._parts[descriptor] = os.fstat(descriptor)
+        if not stat.S_ISREG(self._parts[descriptor].st_mode):
+            raise ModelError("this is not a regular file")
+        metadata, tensors = read_header(descriptor)
+        for name in tensors.keys() & self.tensors.keys():
+            raise ModelError(f"tensor {name[:80]!r} is in two parts")
+        self.tensors |= tensors
+        self._part_of |= dict.fromkeys(tensors, descriptor)
+        return metadata
+
+    def _open_parts(self, path: Path, count: int) -> None:
+        """Any part stands for the whole model. The first has its metadata."""
+        if not (match := PART.fullmatch(path.name)) or int(match[3]) != count:
+            raise ModelError(f"it is one of {count} parts, but is not named like NAME-00001-of-{count:05}.gguf")
+        self.__exit__()
+        self.tensors = {}
+        for number in range(count):
+            part = path.with_name(f"{match[1]}-{number + 1:05}-of-{count:05}{path.suffix}")
+            try:
+                metadata = self._open(part)
+                if (metadata.get("split.no"), metadata.get("split.count")) != (number, count):
+                    raise ModelError("its header gives it another number")
+            except ModelError as error:
+                raise ModelError(f"part {part.name}: {error}") from None
+            self.metadata = self.metadata if number else metadata
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        os.close(self._descriptor)
+        while self._parts:
+            os.close(self._parts.popitem()[0])
 
     def get(self, key: str, kind: type[T]) -> T | None:
         self.used.add(key)
@@ -62,42 +94,47 @@ class ModelFile:
         self.used.add(name)
         if (tensor := self.tensors.get(name)) is None:
             raise ModelError(f"tensor {name} is missing")
-        if tensor.shape != shape:
+        if [size for size in tensor.shape if size > 1] != [size for size in shape if size > 1]:
             raise ModelError(f"tensor {name} has the shape {tensor.shape}, but the metadata calls for {shape}")
         return tensor
 
-    def _read(self, offset: int, size: int) -> NDArray[Any]:
-        data = os.pread(self._descriptor, size, offset)
+    def _read(self, tensor: Tensor, start: int, size: int) -> NDArray[Any]:
+        data = os.pread(self._part_of[tensor.name], size, tensor.offset + start)
         if len(data) < size:
             raise ModelError("the file shrank while it was being read")
         return np.frombuffer(data, np.uint8)
 
-    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
-        tensor = self._tensor(name, (rows, columns))
+    def matrix(self, name: str, *shape: int) -> Matrix:
+        """The last of `shape` is the columns. Any stack of matrices gives its rows one after another."""
+        tensor = self._tensor(name, shape)
         if tensor.format.coding is None:
             raise ModelError(f"tensor {name} has the type {tensor.format.name}, which is not supported")
-        row_bytes = tensor.format.size(columns)
+        row_bytes = tensor.format.size(shape[-1])
 
         def read(first: int, count: int) -> Blocks:
-            return tensor.format.split(self._read(tensor.offset + first * row_bytes, count * row_bytes), count)
+            return tensor.format.split(self._read(tensor, first * row_bytes, count * row_bytes), count)
 
-        return Matrix(rows, columns, tensor.format.coding, read)
+        return Matrix(math.prod(shape[:-1]), shape[-1], tensor.format.coding, read)
 
-    def vector(self, name: str, length: int) -> Vector:
-        tensor = self._tensor(name, (length,))
+    def vector(self, name: str, *shape: int) -> Vector:
+        tensor = self._tensor(name, shape)
         if not isinstance(tensor.format.coding, Floats) or tensor.format.block_weights > 1:
             raise ModelError(f"tensor {name} has the type {tensor.format.name}, but should hold plain floats")
-        return decode_floats(self._read(tensor.offset, tensor.size), tensor.format.coding)
+        return decode_floats(self._read(tensor, 0, tensor.size), tensor.format.coding).reshape(shape)
 
     def optional_vector(self, name: str, length: int) -> Vector | None:
         return self.vector(name, length) if name in self.tensors else None
 
     def sha256(self) -> str:
-        with os.fdopen(self._descriptor, "rb", closefd=False) as file:
-            file.seek(0)
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        """Of the parts, joined."""
+        digest = hashlib.sha256()
+        for descriptor, status in self._parts.items():
+            for offset in range(0, status.st_size, 1 << 20):
+                digest.update(os.pread(descriptor, 1 << 20, offset))
+        return digest.hexdigest()
 
     def check_unchanged(self) -> None:
-        now = os.fstat(self._descriptor)
-        if (now.st_size, now.st_mtime_ns) != (self._status.st_size, self._status.st_mtime_ns):
-            raise ModelError("the file changed while it was being read")
+        for descriptor, before in self._parts.items():
+            now = os.fstat(descriptor)
+            if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+                raise ModelError("the file changed while it was being read")

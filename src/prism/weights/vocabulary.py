@@ -73,7 +73,9 @@ def _token_table(source: dict[str, Any], size: int) -> tuple[list[str], list[int
     entries = [(index, text, TokenType.NORMAL) for text, index in source["model"]["vocab"].items()]
     for added in source.get("added_tokens", []):
         control = added["special"] or re.fullmatch(r"<\|.*\|>", added["content"])
-        entries.append((added["id"], added["content"], TokenType.CONTROL if control else TokenType.USER_DEFINED))
+        text = added["content"] if control else added["content"].replace("\u2581", " ")  # it is matched in raw text
+        if added["id"] < size or not control:  # a text model may lack the tokens for images
+            entries.append((added["id"], text, TokenType.CONTROL if control else TokenType.USER_DEFINED))
     for index, text, kind in entries:
         if index >= size:
             raise ModelError(f"the tokenizer has token {index}, but the model has only {size}")
@@ -96,7 +98,11 @@ def write_vocabulary(writer: GGUFWriter, source: dict[str, Any], size: int) -> d
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     writer.add_token_list(tokens)
     writer.add_token_types(types)
-    if model.get("byte_fallback"):
+    if writer.arch == "gemma4" and model.get("byte_fallback"):
+        writer.add_tokenizer_model("gemma4")
+        writer.add_token_merges([" ".join(merge) for merge in merges])
+        writer.add_add_space_prefix(False)
+    elif model.get("byte_fallback"):
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
         writer.add_tokenizer_model("llama")
         writer.add_token_scores([-float(ranks.get(text, len(merges))) for text in tokens])

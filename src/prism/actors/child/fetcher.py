@@ -1,10 +1,9 @@
 """The fetcher: a short-lived process that downloads and converts a model."""
 
-from prism.actors.child.naming import naming
 from prism.actors.child.startup import Host
 from prism.actors.protocol import Failed, Fetch, Fetched
 from prism.errors import PrismError
-from prism.weights.locate import locate
+from prism.weights.locate import locate, naming
 
 
 def main() -> None:
@@ -13,7 +12,7 @@ def main() -> None:
     assert isinstance(request, Fetch)
     try:
         with naming(request.model):
-            host.send(Fetched(str(locate(request.model, request.cache_dir, host.send))))
+            host.send(Fetched(str(locate(request.model, request.cache_dir, host.send, request.quant))))
     except PrismError as error:
         host.send(Failed.of(error))
 

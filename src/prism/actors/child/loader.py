@@ -13,7 +13,6 @@ from prism.actors.child.bounds import bounded
 from prism.actors.child.forking import fork
 from prism.actors.child.inference import InferenceActor
 from prism.actors.child.leases import Leases
-from prism.actors.child.naming import naming
 from prism.actors.child.priming import prime
 from prism.actors.child.startup import Host
 from prism.actors.protocol import Failed, Load, Loaded
@@ -25,6 +24,7 @@ from prism.kernels.plan import CACHE_BLOCK
 from prism.replies import Info
 from prism.storage import cache_root
 from prism.weights.file import ModelFile
+from prism.weights.locate import naming
 
 
 class Loader:
@@ -48,7 +48,7 @@ class Loader:
         # A template that fails here fails again in each session that uses it, where the caller hears why.
         with suppress(Exception), bounded(lambda: None):
             runtime.template.compile()
-        self._cache = TokenCache(runtime.program)
+        self._cache = TokenCache(runtime.program, runtime.snapshots_within(self._memory))
         if request.system:
             prime(runtime, self._cache, request.system, Leases(self._table, 0, runtime.team), self._inherited)
 

@@ -47,7 +47,7 @@ def prime(runtime: Runtime, cache: TokenCache, system: str, leases: Leases, keep
                 runtime.program.attach()
                 cache.extend(tokens, control)
                 leases.release()
-                out.write(runtime.program.export_cache(len(tokens)))
+                out.writelines(cache.export())
 
     pid = fork("prism-primer", work, [sink, *keep])
     os.close(sink)

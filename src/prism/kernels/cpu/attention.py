@@ -11,11 +11,12 @@ from functools import reduce
 
 from prism.kernels.cpu.compiler import Step
 from prism.kernels.cpu.dense import accumulate
-from prism.kernels.cpu.rowwise import write_norm
+from prism.kernels.cpu.rowwise import write_copy, write_norm
 from prism.kernels.emit import F32, I16, I32, Pointer, Value
 from prism.kernels.kernel import Rotation, rotary_turn
 from prism.kernels.memory import round_up
-from prism.kernels.plan import CACHE_BLOCK, Heads
+from prism.kernels.operations import Heads
+from prism.kernels.plan import CACHE_BLOCK
 
 _QUERIES_IN_AN_ITEM = 48
 
@@ -48,23 +49,31 @@ def _write_rotation(code: Step, head: Pointer, table: Pointer, position: Value, 
         (head + (2 * at + lanes if rotation.neighbours else at + pairs)).store(second)
 
 
-def remember(code: Step, heads: Heads, rotation: Rotation) -> None:
-    """Norm and rotate queries and keys in place, and cache keys and values. An item is a KV head of a span."""
+def remember(code: Step, heads: Heads, rotation: Rotation, has_keys: bool) -> None:
+    """Norm and rotate queries in place, and likewise cache keys and values. An item is a KV head of a span."""
     q, k, v, cache = code.rows(), code.rows(), code.rows(), code.rows(I16)
     table, q_weight, k_weight = code.array(), code.array(), code.array()
     kv_head, first, size = code.item % heads.keys, code.item // heads.keys * token_span(heads), heads.size
 
-    def place(head: Pointer, weight: Pointer, position: Value) -> None:
+    key, normed_value = code.stack(F32, size), code.stack(F32, size)
+
+    def place(head: Pointer, weight: Pointer, out: Pointer, position: Value) -> None:
         if rotation.norm_epsilon is not None:
-            write_norm(code, head, weight, head, size, rotation.norm_epsilon)
-        _write_rotation(code, head, table, position, rotation)
+            write_norm(code, head, weight, out, size, rotation.norm_epsilon)
+        elif out is not head:
+            write_copy(code, head, out, size)
+        _write_rotation(code, out, table, position, rotation)
 
     with code.loop(first, (first + token_span(heads)).min(code.tokens)) as token:
         position = code.start + token
         with code.loop(kv_head * heads.group, (kv_head + 1) * heads.group) as head:
-            place(q[token] + head * size, q_weight, position)
-        key, value = k[token] + kv_head * size, v[token] + kv_head * size
-        place(key, k_weight, position)
+            place(query := q[token] + head * size, q_weight, query, position)
+        if not has_keys:
+            return
+        place(k[token] + kv_head * size, k_weight, key, position)
+        value = v[token] + kv_head * size
+        if heads.norm_values and rotation.norm_epsilon is not None:
+            write_norm(code, value, None, value := normed_value, size, rotation.norm_epsilon)
         block, offset = cache[position // CACHE_BLOCK] + kv_head * head_halves(heads), position % CACHE_BLOCK
         for at, lanes in code.sweep(size, code.target.lanes):
             halves = code.to_half((key + at).load(lanes))
@@ -108,15 +117,14 @@ def _write_product(
                 place.store(total)
 
 
-def _write_softmax(code: Step, scores: Pointer, visible: Value, peak: Pointer, mass: Pointer, size: int) -> Value:
+def _write_softmax(code: Step, scores: Pointer, visible: Value, peak: Pointer, mass: Pointer, heads: Heads) -> Value:
     """Turn a block's scores into weights, and give the factor by which the earlier blocks' weights shrink."""
     lanes, offsets = code.target.lanes, range(0, CACHE_BLOCK, code.target.lanes)
-    scaled = [
-        ((scores + at).load(lanes) * (1 / math.sqrt(size))).where(
-            code.constant(I32, range(at, at + lanes)) < visible.to(I32), -math.inf
-        )
-        for at in offsets
-    ]
+    scaled = []
+    for at in offsets:
+        age = visible.to(I32) - code.constant(I32, range(at, at + lanes))  # 1 for the query's own position
+        seen = (age > 0) & (age <= heads.window) if heads.window else age > 0
+        scaled.append(((scores + at).load(lanes) * heads.scale).where(seen, -math.inf))
     highest = reduce(Value.max, scaled).fold(Value.max).max(peak.load())
     weights = [(score - highest).exp() for score in scaled]
     for at, weight in zip(offsets, weights, strict=True):
@@ -148,11 +156,12 @@ def attend(code: Step, heads: Heads, one_token: bool) -> None:
         return (kv_head * heads.group + query % heads.group) * size
 
     with code.loop(0, queries) as query:
-        peaks[query] = -math.inf
+        peaks[query] = -3e38  # finite, so that a block outside the window changes nothing
         (masses + query * lanes).store(code.zeros(F32, lanes))
         for at in range(0, padded, lanes):
             (sums + (query * padded + at)).store(code.zeros(F32, lanes))
-    with code.loop(0, code.start + first + tokens, CACHE_BLOCK) as position:
+    oldest = (code.start + first + 1 - heads.window).max(0) // CACHE_BLOCK * CACHE_BLOCK if heads.window else 0
+    with code.loop(oldest, code.start + first + tokens, CACHE_BLOCK) as position:
         keys = cache[position // CACHE_BLOCK] + kv_head * head_halves(heads)
         seen = code.start + 1 - position
         for query, count in code.tiles(0, queries, tiles):
@@ -163,7 +172,9 @@ def attend(code: Step, heads: Heads, one_token: bool) -> None:
                 _write_product(code, keys, (size, CACHE_BLOCK), sources, rows, None, ahead)
                 with code.loop(query, query + count) as r:
                     row = scores + (r - query) * CACHE_BLOCK
-                    shrinks[r - query] = _write_softmax(code, row, seen + token(r), peaks + r, masses + r * lanes, size)
+                    shrinks[r - query] = _write_softmax(
+                        code, row, seen + token(r), peaks + r, masses + r * lanes, heads
+                    )
                 keep, totals = [shrinks[index] for index in range(count)], [sums + r * padded for r in tile]
                 _write_product(code, keys + size * CACHE_BLOCK, (filled, padded), rows, totals, keep, ahead)
     with code.loop(0, queries) as query:

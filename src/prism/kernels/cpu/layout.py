@@ -5,7 +5,7 @@ tile, and no product ends in a horizontal sum.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,21 +73,39 @@ def prepare(code: Step, layout: Layout) -> None:
         layout.write_prepare(code, x[token], group, out[token] + group * layout.prepared_bytes)
 
 
+def write_panels(
+    code: Step,
+    layout: Layout,
+    weights: Pointer,
+    groups: Value,
+    panels: tuple[Value, Value],
+    tiles: Iterator[tuple[Value, int]],
+    source: Callable[[Value], Pointer],
+    store: Callable[[Value, Value, Value], None],
+) -> None:
+    """A range of panels times tiles of inputs. `store` takes the input's number, a first row and a vector of sums."""
+    for first, count in tiles:
+        inputs = [source(first + offset) for offset in range(count)]
+        with code.loop(*panels) as panel:
+            tile = layout.write_tile(code, weights + panel * groups * layout.group_bytes, groups, inputs)
+            for offset, sums in enumerate(tile):
+                for index, total in enumerate(sums):
+                    store(first + offset, panel * layout.panel_rows + index * total.lanes, total)
+
+
 def multiply(code: Step, layout: Layout, token_tiles: tuple[int, ...]) -> None:
     """An item is a share of the panels times a span of tokens."""
     weights, x, bias, residual, out = code.array(I8), code.rows(I8), code.array(), code.rows(), code.rows()
     groups, panels, shares, span = (code.integer() for _ in range(4))
     spans = (code.tokens + span - 1) // span
     share, first = code.item // spans, code.item % spans * span
-    for token, count in code.tiles(first, (first + span).min(code.tokens), token_tiles):
-        with code.loop(panels * share // shares, panels * (share + 1) // shares) as panel:
-            tokens = [x[token + offset] for offset in range(count)]
-            tile = layout.write_tile(code, weights + panel * groups * layout.group_bytes, groups, tokens)
-            for offset, sums in enumerate(tile):
-                for index, total in enumerate(sums):
-                    row = panel * layout.panel_rows + index * total.lanes
-                    extra = (bias + row).load(total.lanes) + (residual[token + offset] + row).load(total.lanes)
-                    (out[token + offset] + row).store(total + extra)
+
+    def store(token: Value, row: Value, total: Value) -> None:
+        (out[token] + row).store(total + ((bias + row).load(total.lanes) + (residual[token] + row).load(total.lanes)))
+
+    mine = panels * share // shares, panels * (share + 1) // shares
+    tiles = code.tiles(first, (first + span).min(code.tokens), token_tiles)
+    write_panels(code, layout, weights, groups, mine, tiles, x.__getitem__, store)
 
 
 def embed(code: Step, layout: Layout) -> None:

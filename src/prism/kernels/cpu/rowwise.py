@@ -1,40 +1,90 @@
-"""Kernels that treat each token's row alone."""
+"""Kernels that treat each token's row alone. An item is a token, or a share of one."""
+
+import math
 
 from prism.kernels.cpu.compiler import Step
-from prism.kernels.emit import F32, Pointer, Variable
+from prism.kernels.emit import F32, I32, I64, Pointer, Value, Variable
 from prism.kernels.kernel import norm_factor
 
 
-def write_norm(code: Step, x: Pointer, weight: Pointer, out: Pointer, width: int, epsilon: float) -> None:
+def write_dot(code: Step, x: Pointer, y: Pointer, width: int) -> Value:
     wide = 4 * code.target.lanes  # four registers, so that no sum waits for the one before
-    squares, total = Variable(code.zeros(F32, wide)), code.value(0, F32)
+    sums, rest = Variable(code.zeros(F32, wide)), code.value(0, F32)
     for at, lanes in code.sweep(width, wide):
-        piece = (x + at).load(lanes)
+        left, right = (x + at).load(lanes), (y + at).load(lanes)
         if lanes == wide:
-            squares.value = piece.fma(piece, squares.value)
+            sums.value = left.fma(right, sums.value)
         else:
-            total = (piece * piece).sum()
-    factor = norm_factor(squares.value.sum() + total, width, epsilon)
-    for at, lanes in code.sweep(width, wide):
-        (out + at).store((x + at).load(lanes) * factor * (weight + at).load(lanes))
+            rest = (left * right).sum()
+    return sums.value.sum() + rest
 
 
-def rms_norm(code: Step, width: int, epsilon: float) -> None:
-    """An item is a token."""
+def write_norm(code: Step, x: Pointer, weight: Pointer | None, out: Pointer, width: int, epsilon: float) -> None:
+    factor = norm_factor(write_dot(code, x, x, width), width, epsilon)
+    for at, lanes in code.sweep(width, 4 * code.target.lanes):
+        normed = (x + at).load(lanes) * factor
+        (out + at).store(normed if weight is None else normed * (weight + at).load(lanes))
+
+
+def rms_norm(code: Step, width: int, run: int, epsilon: float) -> None:
     x, weight, out = code.rows(), code.array(), code.rows()
-    write_norm(code, x[code.item], weight, out[code.item], width, epsilon)
+    with code.loop(0, width, run) as at:
+        write_norm(code, x[code.item] + at, weight, out[code.item] + at, run, epsilon)
 
 
-def swiglu(code: Step) -> None:
-    """An item is a share of a token's row. Rows are padded to whole vectors."""
-    gate, up, out, vectors, shares = code.rows(), code.rows(), code.rows(), code.integer(), code.integer()
+def pointwise(code: Step, formula: str) -> None:
+    """See `prism.kernels.operations.Formula`. Rows are padded to whole vectors."""
+    number = code.integer().to(I32).view(F32)
+    first, second, out, vectors, shares = code.rows(), code.rows(), code.rows(), code.integer(), code.integer()
     token, share, lanes = code.item // shares, code.item % shares, code.target.lanes
     with code.loop(vectors * share // shares * lanes, vectors * (share + 1) // shares * lanes, lanes) as at:
-        x = (gate[token] + at).load(lanes)
-        (out[token] + at).store(x / ((0 - x).exp() + 1) * (up[token] + at).load(lanes))
+        x, y = (first[token] + at).load(lanes), (second[token] + at).load(lanes)
+        formulas = {
+            "silu": lambda: x * x.sigmoid() * y,
+            "gelu": lambda: x * ((x * x).fma(0.044715, 1) * x * math.sqrt(8 / math.pi)).sigmoid() * y,
+            "sigmoid": lambda: x.sigmoid() * y,
+            "one sigmoid": lambda: first[token][0].sigmoid() * y,
+            "sum": lambda: (x + y) * number,
+            "scale": lambda: x * number,
+            "cap": lambda: x.fma(0, (x * (2 / number)).sigmoid().fma(2 * number, 0 - number)),  # infinity gives NaN
+        }
+        (out[token] + at).store(formulas[formula]())
+
+
+def write_copy(code: Step, x: Pointer, out: Pointer, width: int) -> None:
+    for at, lanes in code.sweep(width, code.target.lanes):
+        (out + at).store((x + at).load(lanes))
+
+
+def select(code: Step, runs: int, run: int) -> None:
+    x, numbers, out = code.rows(), code.array(), code.rows()
+    with code.loop(0, runs) as index:
+        write_copy(code, x[code.item] + numbers[index].to(I64) * run, out[code.item] + index * run, run)
 
 
 def last_row(code: Step, width: int) -> None:
     x, out = code.rows(), code.rows()
-    for at, lanes in code.sweep(width, code.target.lanes):
-        (out[0] + at).store((x[code.tokens - 1] + at).load(lanes))
+    write_copy(code, x[code.tokens - 1], out[0], width)
+
+
+def hadamard(code: Step, block: int, inverse: bool) -> None:
+    x, signs, out, blocks, shares = code.rows(), code.array(), code.rows(), code.integer(), code.integer()
+    token, share, lanes = code.item // shares, code.item % shares, min(block, code.target.lanes)
+    strides = [1 << power for power in range(block.bit_length() - 1)]
+    with code.loop(blocks * share // shares * block, blocks * (share + 1) // shares * block, block) as first:
+        with code.loop(first, first + block, lanes) as at:
+            value = (x[token] + at).load(lanes) * block**-0.5
+            value = value if inverse else value * (signs + at).load(lanes)
+            for stride in (stride for stride in strides if stride < lanes):
+                own = code.constant(F32, [-1 if lane & stride else 1 for lane in range(lanes)])
+                value = value.fma(own, value.shuffle([lane ^ stride for lane in range(lanes)]))
+            (out[token] + at).store(value)
+        for stride in (stride for stride in strides if stride >= lanes):
+            with code.loop(0, block // 2, lanes) as index:
+                low = out[token] + (first + index // stride * (2 * stride) + index % stride)
+                left, right = low.load(lanes), (low + stride).load(lanes)
+                low.store(left + right)
+                (low + stride).store(left - right)
+        if inverse:
+            with code.loop(first, first + block, lanes) as at:
+                (out[token] + at).store((out[token] + at).load(lanes) * (signs + at).load(lanes))

@@ -9,7 +9,8 @@ from prism.kernels.cpu.team import Schedule, Task, Team
 from prism.kernels.emit import F32, Value
 from prism.kernels.kernel import Kernel
 from prism.kernels.memory import round_up
-from prism.kernels.plan import Pace, Vector
+from prism.kernels.operations import Vector
+from prism.kernels.plan import Pace
 
 BLOCK = 128
 _BLOCKS_IN_AN_ITEM = 256

@@ -12,7 +12,8 @@ from prism.kernels.cpu.targets import Target
 from prism.kernels.cpu.ternary import TernaryLayout
 from prism.kernels.matrix import Floats, Levels, Matrix
 from prism.kernels.memory import Pages, round_up
-from prism.kernels.plan import Plan, Rotary, Vector
+from prism.kernels.operations import Rotary, Vector
+from prism.kernels.plan import Plan
 
 
 class WeightStore:

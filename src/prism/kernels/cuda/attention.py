@@ -12,7 +12,8 @@ from prism.kernels.cuda.code import WARP, Launch
 from prism.kernels.cuda.products import FRAME_START
 from prism.kernels.emit import F16, F32, I32, I64, Pointer, Value, Variable
 from prism.kernels.kernel import Rotation, norm_factor, rotary_turn
-from prism.kernels.plan import CACHE_BLOCK, Heads
+from prism.kernels.operations import Heads
+from prism.kernels.plan import CACHE_BLOCK
 
 
 @dataclass(frozen=True)
@@ -108,10 +109,7 @@ def _floats(place: Pointer, count: int) -> list[Value]:
 def attend(code: Launch, shape: Shape, one_token: bool) -> None:
     heads, held, run, warps = shape.heads, shape.held, shape.run, shape.warps
     head, out = _Head(code, shape, code.block // heads.group), code.rows()
-    q = [
-        x * (1 / math.sqrt(heads.size))
-        for x in head.placed(head.q[head.token] + code.block * heads.size, head.q_weight)
-    ]
+    q = [x * heads.scale for x in head.placed(head.q[head.token] + code.block * heads.size, head.q_weight)]
     if one_token:  # this saves a launch: the warp that will read the new position writes it
         with code.when((head.position // run % warps).equals(code.warp)):
             head.remember()

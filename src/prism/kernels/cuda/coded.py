@@ -139,7 +139,7 @@ class LevelLayout(_CodedLayout):
 
         def register(index: int) -> Value:
             word, shift = fetched[half * bits + index * bits // 8], index * bits % 8
-            return word.shifted_down(shift // 4 * 4) & (0x01010101 * (2**bits - 1) << shift % 4)
+            return word.shifted_down(shift // 4 * 4) & (0x01010101 * ((1 << bits) - 1) << shift % 4)
 
         def scaling(part: int) -> Scaling:
             scale = code.half(fetched[2 * bits + part * self._groups // self._parts]).lane(half)

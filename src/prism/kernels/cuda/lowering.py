@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
-from typing import NamedTuple, TypeAlias, assert_never
+from typing import NamedTuple, TypeAlias
 
+from prism.errors import ModelError
 from prism.kernels.cuda import attention, products
 from prism.kernels.cuda.code import WARP
 from prism.kernels.cuda.coded import IntegerLayout, LevelLayout
@@ -13,20 +14,20 @@ from prism.kernels.cuda.products import MOST_MATRICES, MOST_TILES, PROMPT_TOKENS
 from prism.kernels.kernel import Kernel, Rotation
 from prism.kernels.matrix import Coding, Floats, Levels, Matrix
 from prism.kernels.memory import round_up
-from prism.kernels.plan import (
+from prism.kernels.operations import (
     Activations,
     Attend,
     Embed,
-    Gate,
     Last,
     Norm,
     Operation,
-    Plan,
+    Pointwise,
     Product,
     Rotary,
     Vector,
     inputs,
 )
+from prism.kernels.plan import Plan
 
 ROW_MULTIPLE = MOST_TILES * TILE
 _ENOUGH_BLOCKS = 128  # about one for each multiprocessor
@@ -58,6 +59,24 @@ def layout_for(coding: Coding) -> Layout:
     return LevelLayout(coding) if isinstance(coding, Levels) else IntegerLayout(coding)
 
 
+def check_supported(plan: Plan) -> None:
+    folded = {op.out for op in plan.operations if isinstance(op, Norm | Pointwise)}
+    for op in plan.operations:
+        match op:
+            case Product():
+                known = op.residual not in folded
+            case Pointwise():
+                known = op.formula == "silu"
+            case Norm():
+                known = len(op.weight) == op.x.width
+            case Attend():
+                known = not (op.heads.window or op.heads.norm_values or op.cache_of)
+            case _:
+                known = isinstance(op, Embed | Last)
+        if not known or (not isinstance(op, Product) and folded.intersection(inputs(op))):
+            raise ModelError("the GPU runs only dense llama, qwen2 and qwen3 models with no Hadamard transform")
+
+
 def attention_shape(operation: Attend) -> attention.Shape:
     return attention.Shape(operation.heads, Rotation.of(operation))
 
@@ -75,7 +94,7 @@ class Lowering:
 
     def __init__(self, plan: Plan, tokens: int, places: Places) -> None:
         self._tokens, self._places, self._block_bytes = tokens, places, block_bytes(plan)
-        self._folded = {op.out: op for op in plan.operations if isinstance(op, Norm | Gate)}
+        self._folded = {op.out: op for op in plan.operations if isinstance(op, Norm | Pointwise)}
         self._slots = plan.slots(self._reads)
         sizes = {slot: 4 * _stride(slot) * (1 if slot.last_only else tokens) for slot in self._slots.values()}
         starts = list(accumulate(sizes.values(), initial=places.scratch))
@@ -112,7 +131,7 @@ class Lowering:
                     (frame, *self._rows(op.x), *self._rows(op.out)),
                 )
                 self.launches.append(Launch(kernel, arguments, -(-op.out.width // THREADS), None))
-            case Norm() | Gate():
+            case Norm() | Pointwise():
                 pass  # the products that follow do it
             case Product():
                 together = [product for product in group if isinstance(product, Product)]
@@ -120,15 +139,13 @@ class Lowering:
                     self._products(together[first : first + MOST_MATRICES])
             case Attend():
                 self._attend(op)
-            case _:
-                assert_never(op)
 
     def _source(self, x: Activations) -> tuple[Source, list[int]]:
         match self._folded.get(x):
             case Norm() as norm:
                 return Source(x.width, norm.epsilon), [*self._rows(norm.x), self._places.weights(norm.weight), 0]
-            case Gate() as gate:
-                return Source(x.width, gated=True), [*self._rows(gate.gate), *self._rows(gate.up)]
+            case Pointwise() as gate:
+                return Source(x.width, gated=True), [*self._rows(gate.x), *self._rows(gate.y)]
         return Source(x.width), [*self._rows(x), 0, 0]
 
     def _products(self, group: list[Product]) -> None:
@@ -157,6 +174,7 @@ class Lowering:
             self.launches.append(Launch(Kernel(products.multiply_prompt, constants), arguments, blocks, PROMPT_TOKENS))
 
     def _attend(self, op: Attend) -> None:
+        assert op.k and op.v
         shape, places = attention_shape(op), self._places
         arguments = [places.frame, *self._rows(op.q), *self._rows(op.k), *self._rows(op.v)]
         arguments += [places.cache + self._cache_offset, self._block_bytes // 2]

@@ -19,8 +19,9 @@ from prism.kernels.cuda.lowering import ROW_MULTIPLE, Launch, Lowering, Places, 
 from prism.kernels.cuda.memory import Region
 from prism.kernels.cuda.products import FRAME_IDS
 from prism.kernels.matrix import Matrix
-from prism.kernels.memory import round_up
-from prism.kernels.plan import CACHE_BLOCK, Pace, Plan, Rotary, Vector
+from prism.kernels.memory import Pages, round_up
+from prism.kernels.operations import Rotary, Vector
+from prism.kernels.plan import CACHE_BLOCK, Pace, Plan
 
 CHUNK = 128
 _BATCH = 16  # launches of a prompt. Two batches are queued at most, which bounds the time to cancel.
@@ -42,6 +43,8 @@ class CudaProgram:
         sizes = [round_up(round_up(m.rows, ROW_MULTIPLE) // TILE * _tile_bytes(m), 256) for m in matrices]
         self._offsets = dict(zip(matrices, accumulate(sizes, initial=0), strict=False))
         self.weight_bytes, self.block_bytes = sum(sizes), block_bytes(plan)
+        self.state_bytes = 0
+        self.state: Pages | None = None
         self.descriptors: list[int] = []
         self._inherited = b""
 

@@ -1,0 +1,20 @@
+"""`prism pull`"""
+
+from prism.cli.terminal import loading
+
+
+def pull(model: str, *, cache_dir: str | None = None) -> None:
+    """Download a model, or its latest revision, and print the path of its GGUF file. An interrupted download resumes.
+
+    Parameters
+    ----------
+    model
+        `org/name[@REVISION][:QUANT]` on the Hugging Face hub.
+    cache_dir
+        Where downloads and converted models go.
+    """
+    from prism.weights.locate import locate, naming
+
+    with naming(model), loading() as progress:
+        (path := locate(model, cache_dir, progress, hub="always")).stat()
+    print(path)

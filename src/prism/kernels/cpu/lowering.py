@@ -1,0 +1,233 @@
+"""Lower a plan to steps for the thread team."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from typing import NamedTuple, assert_never
+
+import numpy as np
+
+from prism.kernels import operations as ops
+from prism.kernels.cpu import attention, experts, layout, recurrent, rowwise
+from prism.kernels.cpu.store import WeightStore
+from prism.kernels.cpu.team import Schedule, Task, Team
+from prism.kernels.kernel import Kernel, Rotation
+from prism.kernels.matrix import Matrix
+from prism.kernels.memory import Pages, round_up
+from prism.kernels.operations import Activations, Vector, padded
+from prism.kernels.plan import Plan
+
+_PROMPT_SPAN = 48  # tokens in one item of a product
+_PROMPT_ITEM_WEIGHTS = 1 << 20  # keeps an item to about a millisecond, which bounds the time to cancel
+_TOKEN_ITEM_BYTES = 384 << 10
+
+
+class Places(NamedTuple):
+    """Addresses of what passes of every size share."""
+
+    ids: int
+    cache: int
+    block_bytes: int
+    state: int
+
+
+def cache_bytes(op: ops.Operation) -> int:
+    """In one block of the KV cache."""
+    return 2 * op.heads.keys * attention.head_halves(op.heads) if isinstance(op, ops.Attend) and op.k else 0
+
+
+def state_bytes(op: ops.Operation) -> int:
+    return op.taps[1:].nbytes + 4 * op.shape.value_heads * op.shape.size**2 if isinstance(op, ops.Delta) else 0
+
+
+def _stride(x: Activations) -> int:
+    """A little more than the padding, so that rows do not compete for the same cache sets."""
+    return padded(x.width) + 16
+
+
+def _matrix(op: ops.Product | ops.ExpertProduct) -> Matrix:
+    return op.matrix if isinstance(op, ops.Product) else op.matrices[0]
+
+
+class Lowering:
+    """The steps and working memory for passes of up to `tokens` tokens."""
+
+    def __init__(self, plan: Plan, store: WeightStore, team: Team, places: Places, tokens: int) -> None:
+        self._store, self._places, self._tokens = store, places, tokens
+        self._lanes, self._threads = team.compiler.target.lanes, team.threads
+        self._slots = plan.slots()
+        sizes = self._sizes(plan)
+        starts = list(accumulate((round_up(size, 128) for size in sizes.values()), initial=0))
+        self.scratch = Pages(starts[-1])
+        self._addresses = {key: self.scratch.address + start for key, start in zip(sizes, starts, strict=False)}
+        self.logits: Vector = self.scratch.array(
+            self._rows(plan.logits)[0] - self.scratch.address, plan.logits.width, np.float32
+        )
+        self._cache_at, self._state_at = (
+            dict(zip(plan.operations, accumulate(map(size, plan.operations), initial=first), strict=False))
+            for size, first in ((cache_bytes, places.cache), (state_bytes, places.state))
+        )
+        self._tasks: list[Task] = []
+        self._read: set[Hashable] = set()
+        self._written: set[Hashable] = set()
+        self._prepared: dict[layout.Layout, Activations] = {}
+        self.body_steps: int | None = None
+        for operation in plan.operations:
+            self._lower(operation)
+        self.schedule = Schedule(team.compiler, self._tasks)
+
+    def _sizes(self, plan: Plan) -> dict[Hashable, int]:
+        """Bytes for each slot, for the prepared activations of each layout, and for the routing."""
+        sizes: dict[Hashable, int] = {
+            x: 4 * _stride(x) * (1 if x.last_only else self._tokens) for x in self._slots.values()
+        }
+        for op in plan.operations:
+            if isinstance(op, ops.Product | ops.ExpertProduct):
+                key = self._store.layout(_matrix(op))
+                sizes[key] = max(sizes.get(key, 0), self._tokens * self._prepared_stride(op.x, _matrix(op)))
+            elif isinstance(op, ops.Route):
+                size = experts.routing_bytes(op.logits.width, op.chosen, self._tokens)
+                sizes[ops.Route] = max(sizes.get(ops.Route, 0), size)
+        return sizes
+
+    def _rows(self, *results: Activations) -> tuple[int, ...]:
+        return tuple(word for x in results for word in (self._addresses[self._slots[x]], _stride(x)))
+
+    def _prepared_stride(self, x: Activations, matrix: Matrix) -> int:
+        return round_up(x.width // matrix.coding.group * self._store.layout(matrix).prepared_bytes, 128) + 64
+
+    def _add(self, task: Task, reads: Iterable[Hashable], writes: Iterable[Hashable]) -> None:
+        """Add a step. It joins the phase before it unless they touch the same memory."""
+        read, written = ({self._slots[x] if isinstance(x, Activations) else x for x in xs} for xs in (reads, writes))
+        waits = bool(self._written & (read | written) or self._read & written)
+        self._read, self._written = (read, written) if waits else (self._read | read, self._written | written)
+        self._tasks.append(replace(task, waits=waits))
+
+    def _add_rowwise(
+        self, op: ops.Operation, kernel: Kernel, arguments: Sequence[int], pieces: int | None = None
+    ) -> None:
+        """With `pieces`, the kernel takes that count and the number of shares to cut them into."""
+        shares = self._row_shares(op.out) if pieces else 1
+        task = Task(kernel, (*arguments, pieces or 0, shares), shares, single=op.out.last_only)
+        self._add(task, [*ops.inputs(op), ops.Route if isinstance(op, ops.Combine) else None], [op.out])
+
+    def _row_shares(self, x: Activations) -> int:
+        """A lone row is split only if that is worth moving it between cores."""
+        return min(self._threads, max(1, x.width // 1024)) if self._tokens == 1 or x.last_only else 1
+
+    def _routing(self, route: ops.Route) -> tuple[int, int]:
+        return self._addresses[ops.Route], route.chosen * self._tokens
+
+    def _lower(self, op: ops.Operation) -> None:
+        address, rows = self._store.address, self._rows
+        match op:
+            case ops.Embed():
+                kernel = Kernel(layout.embed, (self._store.layout(op.table),))
+                self._add_rowwise(op, kernel, (address(op.table), self._places.ids, *rows(op.out), op.table.groups))
+            case ops.Norm():
+                kernel = Kernel(rowwise.rms_norm, (op.x.width, len(op.weight), op.epsilon))
+                self._add_rowwise(op, kernel, (*rows(op.x), address(op.weight), *rows(op.out)))
+            case ops.Pointwise():
+                arguments = int(np.float32(op.number).view(np.int32)), *rows(op.x, op.y, op.out)
+                self._add_rowwise(
+                    op, Kernel(rowwise.pointwise, (op.formula,)), arguments, -(-op.out.width // self._lanes)
+                )
+            case ops.Select():
+                kernel = Kernel(rowwise.select, (len(op.numbers), op.out.width // len(op.numbers)))
+                self._add_rowwise(op, kernel, (*rows(op.x), address(op.numbers), *rows(op.out)))
+            case ops.Hadamard():
+                kernel = Kernel(rowwise.hadamard, (op.block, op.inverse))
+                self._add_rowwise(op, kernel, (*rows(op.x), address(op.signs), *rows(op.out)), op.x.width // op.block)
+            case ops.Route():
+                kernel = Kernel(experts.route, (op.logits.width, op.chosen, self._tokens))
+                task = Task(kernel, (*rows(op.logits), address(op.scales), *self._routing(op)), span=self._tokens)
+                self._add(task, [op.logits], [ops.Route])
+            case ops.Combine():
+                kernel = Kernel(experts.combine, (op.route.logits.width, op.route.chosen, op.out.width))
+                self._add_rowwise(op, kernel, (*rows(op.x, op.out), *self._routing(op.route), padded(op.out.width)))
+            case ops.Last():
+                self.body_steps = len(self._tasks)
+                kernel = Kernel(rowwise.last_row, (op.x.width,))
+                self._add(Task(kernel, rows(op.x, op.out), span=self._tokens), [op.x], [op.out])
+            case ops.Product():
+                self._product(op)
+            case ops.ExpertProduct():
+                self._expert_product(op)
+            case ops.Attend():
+                self._attend(op)
+            case ops.Delta():
+                self._delta(op)
+            case _:
+                assert_never(op)
+
+    def _prepare(self, x: Activations, matrix: Matrix) -> tuple[Hashable, int, int]:
+        """What a product reads, with its address and its stride in bytes. Products of one input share the work."""
+        form = self._store.layout(matrix)
+        if not form.prepared_bytes:
+            return x, self._rows(x)[0], 4 * _stride(x)
+        place = self._addresses[form], self._prepared_stride(x, matrix)
+        if self._prepared.get(form) is not x:
+            self._prepared[form], shares = x, self._row_shares(x)
+            arguments = *self._rows(x), *place, x.width // matrix.coding.group, shares
+            self._add(Task(Kernel(layout.prepare, (form,)), arguments, shares, single=x.last_only), [x], [form])
+        return form, *place
+
+    def _division(self, matrix: Matrix, one_token: bool, multiple: int) -> tuple[tuple[int, ...], int, int]:
+        """The tiles of tokens, the panels, and the shares to cut the panels into."""
+        form = self._store.layout(matrix)
+        panels = -(-matrix.rows // form.panel_rows)
+        if one_token:
+            wanted = -(-panels * matrix.groups * form.group_bytes // _TOKEN_ITEM_BYTES)
+        else:
+            wanted = -(-matrix.rows * matrix.columns // _PROMPT_ITEM_WEIGHTS)
+        return (1,) if one_token else form.token_tiles, panels, min(panels, round_up(wanted, multiple))
+
+    def _product(self, op: ops.Product) -> None:
+        store, matrix, single = self._store, op.matrix, op.out.last_only
+        source, *x = self._prepare(op.x, matrix)
+        tiles, panels, shares = self._division(matrix, self._tokens == 1 or single, self._threads)
+        residual = self._rows(op.residual) if op.residual else (store.address(None), 0)
+        places = store.address(matrix), *x, store.address(op.bias), *residual, *self._rows(op.out)
+        kernel, sizes = (
+            Kernel(layout.multiply, (store.layout(matrix), tiles)),
+            (matrix.groups, panels, shares, _PROMPT_SPAN),
+        )
+        self._add(Task(kernel, (*places, *sizes), shares, _PROMPT_SPAN, single), [source, op.residual], [op.out])
+
+    def _expert_product(self, op: ops.ExpertProduct) -> None:
+        store, matrix, route = self._store, op.matrices[0], op.route
+        form, (source, *x) = store.layout(matrix), self._prepare(op.x, matrix)
+        tiles, panels, shares = self._division(matrix, self._tokens == 1, -(-self._threads // route.chosen))
+        x_step = (
+            padded(matrix.columns) // matrix.coding.group * (form.prepared_bytes or 4) * (op.x.width > matrix.columns)
+        )
+        weights = store.address(matrix), store.address(op.matrices[len(op.matrices) > 1]) - store.address(matrix)
+        sizes = x_step, padded(matrix.rows), matrix.groups, panels, shares
+        kernel = Kernel(experts.multiply_experts, (form, tiles, len(op.matrices), route.chosen))
+        items = shares * min(len(op.matrices), route.chosen * self._tokens)
+        task = Task(kernel, (*weights, *x, *self._rows(op.out), *self._routing(route), *sizes), items, self._tokens)
+        self._add(task, [source, ops.Route], [op.out])
+
+    def _attend(self, op: ops.Attend) -> None:
+        store, heads, span = self._store, op.heads, attention.token_span(op.heads)
+        cache = self._cache_at[op.cache_of or op], self._places.block_bytes // 2
+        tables = store.address(op.rotary), *map(store.address, op.norms or (None, None))
+        kernel = Kernel(attention.remember, (heads, Rotation.of(op), op.cache_of is None))
+        arguments = *self._rows(op.q, op.k or op.q, op.v or op.q), *cache, *tables
+        self._add(Task(kernel, arguments, heads.keys, span), [op.k, op.v], [op.q])
+        kernel = Kernel(attention.attend, (heads, self._tokens == 1))
+        self._add(Task(kernel, (*self._rows(op.q), *cache, *self._rows(op.out)), heads.keys, span), [op.q], [op.out])
+
+    def _delta(self, op: ops.Delta) -> None:
+        address, state, (taps, channels) = self._store.address, self._state_at[op], op.taps.shape
+        arguments: tuple[int, ...] = *self._rows(op.qkv), address(op.taps), channels, state, channels
+        items = channels // recurrent.CHANNELS_IN_AN_ITEM
+        self._add(Task(Kernel(recurrent.convolve, (taps,)), arguments, items, self._tokens), [], [op.qkv])
+        kernel = Kernel(recurrent.delta_rule, (op.shape, op.epsilon))
+        arguments = (
+            *self._rows(op.qkv, op.alpha, op.beta, op.out),
+            address(op.rate),
+            address(op.bias),
+            state + op.taps[1:].nbytes,
+        )
+        self._add(Task(kernel, arguments, op.shape.value_heads, self._tokens), ops.inputs(op), [op.out])

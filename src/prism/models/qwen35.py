@@ -1,0 +1,59 @@
+"""Qwen 3.5, its mixture of experts and Bonsai 2: gated DeltaNet, with gated attention in every fourth layer."""
+
+import numpy as np
+
+from prism.errors import ModelError
+from prism.kernels.operations import Activations, Delta, DeltaShape, Rotary, padded
+from prism.models.layers import MAX_HEAD_SIZE, Decoder
+
+_MOST_TAPS = 16
+
+
+def _delta_net(model: Decoder, block: str, h: Activations, x: Activations) -> Activations:
+    settings, file, plan = model.settings, model.file, model.plan
+    shape = DeltaShape(*(settings.count(f"ssm.{key}") for key in ("group_count", "time_step_rank", "state_size")))
+    heads, inner, taps = shape.value_heads, settings.count("ssm.inner_size"), settings.count("ssm.conv_kernel")
+    if inner != heads * shape.size or heads % shape.key_heads or shape.size > MAX_HEAD_SIZE or taps > _MOST_TAPS:
+        raise ModelError(f"{shape} with ssm.inner_size {inner} and {taps} taps is not supported")
+    qkv, z = model.linear(f"{block}.attn_qkv", h, shape.channels), model.linear(f"{block}.attn_gate", h, inner)
+    alpha, beta = model.linear(f"{block}.ssm_alpha", h, heads), model.linear(f"{block}.ssm_beta", h, heads)
+    filters = file.vector(f"{block}.ssm_conv1d.weight", shape.channels, taps)
+    filters = np.pad(filters.T, ((0, 0), (0, padded(shape.channels) - shape.channels)))
+    rate, bias = file.vector(f"{block}.ssm_a", heads), file.vector(f"{block}.ssm_dt.bias", heads)
+    mixed = plan.add(Delta(Activations(inner), qkv, alpha, beta, shape, filters, rate, bias, model.epsilon)).out
+    mixed = plan.pointwise("silu", z, model.norm(f"{block}.ssm_norm", mixed, shape.size))
+    if model.basis.heads_grouped and model.basis.rotates(f"{block}.ssm_out.weight"):
+        mixed = plan.select(mixed, np.arange(heads).reshape(-1, shape.key_heads).T.ravel().tolist(), shape.size)
+    return model.linear(f"{block}.ssm_out", mixed, model.width, plus=x)
+
+
+def _attention(model: Decoder, block: str, h: Activations, x: Activations, rotary: Rotary) -> Activations:
+    heads = model.heads()
+    both, k, v = model.projections(block, h, heads, gated=True)
+    q, gate = (model.plan.select(both, range(first, 2 * heads.queries, 2), heads.size) for first in range(2))
+    mixed = model.attend(block, [q, k, v], heads, rotary, normed=True).out
+    return model.linear(f"{block}.attn_output", model.plan.pointwise("sigmoid", gate, mixed), model.width, plus=x)
+
+
+def _experts(model: Decoder, block: str, h: Activations, x: Activations) -> Activations:
+    plan, hidden = model.plan, model.settings.count("expert_shared_feed_forward_length")
+    share = plan.product(model.file.matrix(f"{block}.ffn_gate_inp_shexp.weight", model.width), h)
+    shared = plan.pointwise("one sigmoid", share, model.feed_forward(block, h, hidden, suffix="_shexp"))
+    return plan.pointwise("sum", x, plan.pointwise("sum", model.experts(block, h), shared))
+
+
+def describe(model: Decoder) -> None:
+    settings = model.settings
+    rotary = settings.rotary(model.heads().size)  # for text, the sections of M-RoPE all have the same position
+    interval, listed = settings.count("full_attention_interval", 4), settings.each_layer("attention.recurrent_layers")
+    x = model.embed()
+    for layer in range(model.layers):
+        block = f"blk.{layer}"
+        h, recurrent = model.norm(f"{block}.attn_norm", x), listed[layer] if listed else (layer + 1) % interval
+        x = _delta_net(model, block, h, x) if recurrent else _attention(model, block, h, x, rotary)
+        h = model.norm(f"{block}.post_attention_norm", x)
+        if model.has(f"{block}.ffn_gate_inp"):
+            x = _experts(model, block, h, x)
+        else:
+            x = model.feed_forward(block, h, settings.count("feed_forward_length"), plus=x)
+    model.logits(x)
