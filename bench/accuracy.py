@@ -5,9 +5,7 @@ It needs the `reference` extra.
 
 import inspect
 import json
-import os
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -25,11 +23,7 @@ TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5
 
 
 def peer_logits(path: Path, tokens: list[int]) -> np.ndarray:
-    os.environ["LLAMA_CPP_LIB_PATH"] = str(llama_cpp.tool("llama-bench").parent)
-    sys.path.insert(0, str(llama_cpp.source().parents[1]))
-    from llama_cpp import Llama
-
-    model = Llama(str(path), n_ctx=len(tokens), logits_all=True, verbose=False)
+    model = llama_cpp.bindings().Llama(str(path), n_ctx=len(tokens), logits_all=True, verbose=False)
     model.eval(tokens)
     return np.array(model.scores[: len(tokens)])
 

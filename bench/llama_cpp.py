@@ -1,11 +1,13 @@
 """The peer: llama.cpp as vendored in a source distribution on PyPI, built for this CPU outside the repository."""
 
+import importlib
 import json
 import os
 import subprocess
 import sys
 import tarfile
 from pathlib import Path
+from types import ModuleType
 
 import platformdirs
 
@@ -33,6 +35,13 @@ def tool(name: str, device: str = "cpu") -> Path:
         subprocess.run(["cmake", "-S", source(), "-B", build, *flags], check=True, stdout=sys.stderr)
         subprocess.run(["cmake", "--build", build, f"-j{os.cpu_count()}", "-t", name], check=True, stdout=sys.stderr)
     return build / "bin" / name
+
+
+def bindings() -> ModuleType:
+    """The Python bindings that come with it, over the library built here."""
+    os.environ["LLAMA_CPP_LIB_PATH"] = str(tool("llama-bench").parent)
+    sys.path.insert(0, str(source().parents[1]))
+    return importlib.import_module("llama_cpp")
 
 
 def rates(model: Path, threads: int, prompt: int, generate: int, device: str = "cpu") -> tuple[float, float]:

@@ -25,9 +25,8 @@ async def run(path: str) -> None:
         ]
     watcher.cancel()
     info, stats = supervisor.info, replies[-1].stats
-    print(
-        f"file {info.file_bytes / 1e9:.2f} GB; weights {info.weight_bytes / 1e9:.2f} GB; loaded in {info.load_secs:.0f} s"
-    )
+    print(f"file {info.file_bytes / 1e9:.2f} GB; weights {info.weight_bytes / 1e9:.2f} GB")
+    print(f"loaded in {info.load_secs:.0f} s")
     print(f"peak beyond the weights: {(before - lowest - info.weight_bytes) / 1e9:.2f} GB")
     print(f"third turn: prompt {stats.prefill_tok_s:.1f} tokens/s, generation {stats.decode_tok_s:.1f} tokens/s")
 

@@ -2,7 +2,6 @@
 
 import json
 
-import anyio
 import pytest
 
 import prism
@@ -28,9 +27,9 @@ async def test_the_fifth_turn_costs_only_its_new_tokens_even_after_cancellations
         supervisor.session(system=SYSTEM) as session,
     ):
         for turn in range(5):
-            for abandoned in ("x" * 60_000, "Go on"):
-                with anyio.move_on_after(0.05) as scope:
-                    await session.send(abandoned, ignore_eos=True) if turn in (2, 4) else scope.cancel()
+            for abandoned in ("x" * 60_000, "Go on") if turn in (2, 4) else ():
+                with pytest.raises(prism.DeadlineExceeded):
+                    await session.send(abandoned, ignore_eos=True, timeout=0.05)
             reply = await session.send(f"Question {turn}", **FEW)
             new = reply.stats.prompt_tokens - reply.stats.cached_tokens
             assert new < 100 if turn or shared else new > 2000

@@ -52,7 +52,7 @@ async def test_download_convert_and_then_start_without_the_hub(tiny, tmp_path, m
         with pytest.raises(prism.ModelError, match="org/absent: the hub has no such repository"):
             await prism.Supervisor("org/absent").__aenter__()
         server.requests.clear()
-        for name in ("org/local.gguf", "./org/local", "/org/local", "~/org-local", "not a name"):
+        for name in ("org/local.gguf", "./org/local", "/org/local", "~/org-local", "~nobody-here/m.gguf", "not a name"):
             with pytest.raises(prism.ModelError, match=r"(?i)no such file"):
                 await prism.Supervisor(name).__aenter__()
         async with prism.Supervisor("org/plain", cache_dir=tmp_path / "cache") as supervisor:

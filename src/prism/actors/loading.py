@@ -52,7 +52,11 @@ async def _answer(child: Child, kind: type[T], name: str, progress: ProgressCall
 
 async def fetch(load: Load, background: Background, progress: ProgressCallback | None) -> str:
     """The path of the model's GGUF file. Downloads and conversion start threads, so they get a process of their own."""
-    if not load.quant and load.model.lower().endswith(".gguf") and not (path := Path(load.model).expanduser()).is_dir():
+    if (
+        not load.quant
+        and load.model.lower().endswith(".gguf")
+        and not (path := Path(os.path.expanduser(load.model))).is_dir()
+    ):
         return str(path.absolute())
     request = request_frame(Fetch(load.model, load.cache_dir, load.quant))
     child = Child("fetcher", os.environ | _ONE_THREAD, background)

@@ -72,7 +72,8 @@ def _reason(error: Exception) -> str:
         return "the repository has no such revision"
     if isinstance(error, errors.HfHubHTTPError):
         return f"the hub answered with status {error.response.status_code}"
-    return f"it is not in the cache, and the hub cannot be reached or broke off ({type(error).__name__}: {str(error)[:200]})"
+    detail = f"{type(error).__name__}: {str(error)[:200]}"
+    return f"it is not in the cache, and the hub cannot be reached or broke off ({detail})"
 
 
 @dataclass(frozen=True)

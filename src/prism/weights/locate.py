@@ -4,6 +4,7 @@ The hub's client and the converter are imported only when needed, since a cached
 """
 
 import hashlib
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -36,7 +37,7 @@ def naming(model: str) -> Iterator[None]:
 
 def _local(spec: str) -> Path | None:
     """What looks like a path never goes to the hub."""
-    path = Path(spec).expanduser()
+    path = Path(os.path.expanduser(spec))
     looks_local = spec.lower().endswith(".gguf") or spec.startswith((".", "/", "~"))
     return path.absolute() if looks_local or (spec and path.exists()) else None
 

@@ -35,7 +35,7 @@ def _append(url: str, partial: Path, size: int, name: str, progress: ProgressCal
 def fetch_blob(
     repository: str, name: str, revision: str | None, cache: Path | None, progress: ProgressCallback
 ) -> None:
-    """Put a file's content where the hub's client will find it. Small files, whose tag is no SHA-256, are left to it."""
+    """Put a file's content where the hub's client will find it. Small files have no SHA-256, and are left to it."""
     url = huggingface_hub.hf_hub_url(repository, name, revision=revision)
     remote = huggingface_hub.get_hf_file_metadata(url)
     if not remote.size or not remote.etag or not re.fullmatch("[0-9a-f]{64}", remote.etag):

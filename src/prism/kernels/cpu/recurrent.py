@@ -38,7 +38,7 @@ def _softplus(x: Value) -> Value:
 
 
 def delta_rule(code: Step, shape: DeltaShape, epsilon: float) -> None:
-    """An item is a V head. Its state is cut into strips of columns, and a strip stays in the L1 cache for all tokens."""
+    """An item is a V head. Its state is cut into strips of columns, each of which stays in L1 for all tokens."""
     qkv, alpha, beta, out = code.rows(), code.rows(), code.rows(), code.rows()
     rate, bias, states = code.array(), code.array(), code.array()
     head, size, lanes = code.item, shape.size, code.target.lanes
