@@ -23,7 +23,7 @@ def test_one_answer_from_an_option_a_pipe_or_the_environment(tiny):
     expected = chat(tiny, "--prompt", "- two\nlines", "--seed", 1, "--max-tokens", 20, "--system", "S")
     assert re.fullmatch(rb"[a-z]{20}\n", expected.stdout) and b"tokens/s" in expected.stderr
     settings = {"PRISM_MODEL": str(tiny), "PRISM_SEED": "1", "PRISM_MAX_TOKENS": "20", "PRISM_SYSTEM": "S"}
-    assert chat(stdin=b"\xef\xbb\xbf- two\r\nlines\r\n\r\n", **settings).stdout == expected.stdout
+    assert chat(stdin=b"\xef\xbb\xbf \r\n- two\r\nlines \r\n \t\r\n", **settings).stdout == expected.stdout
 
 
 def test_exit_statuses(tiny, slow, tmp_path):
@@ -33,6 +33,7 @@ def test_exit_statuses(tiny, slow, tmp_path):
         ([tiny, "--temperature", "hot"], b"Hi", 2, b"hot"),
         ([tiny, "--temperature", "-1"], b"Hi", 2, b"temperature"),
         ([tiny], b" \n", 2, b"empty"),
+        ([tiny], b"Hi" + b"\n" * (8 << 20) + b"more", 2, b"limit"),
         ([tiny], b"caf\xe9 noir", 2, b"UTF-8"),
         ([tiny, "--context", 20], b"Hi" * 20, 2, b"context holds 20"),
         ([tmp_path / "absent.gguf"], b"Hi", 3, b"absent.gguf: No such file"),

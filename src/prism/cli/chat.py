@@ -1,6 +1,7 @@
 """`prism chat`"""
 
 import io
+import re
 import sys
 from contextlib import ExitStack
 from typing import Annotated
@@ -21,9 +22,12 @@ Text = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
 
 def _piped_prompt() -> str:
     try:
-        return io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig").read(MAX_REQUEST_BYTES + 1).strip("\n")
+        text = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig").read(MAX_REQUEST_BYTES + 1)
     except UnicodeDecodeError as error:
         raise RejectedInput(f"the input is not UTF-8 text: {error.reason} at byte {error.start}") from None
+    if len(text) > MAX_REQUEST_BYTES:  # checked before trimming, which could bring a cut text under the limit
+        raise RejectedInput(f"the input is over the limit of {MAX_REQUEST_BYTES} bytes")
+    return re.sub(r"\A\s*\n", "", text).rstrip()  # the first line keeps its indentation
 
 
 def chat(
