@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from prism.generation.control import Control
 from prism.kernels.memory import Pages
 from prism.kernels.operations import Vector
-from prism.kernels.plan import CACHE_BLOCK, Program
+from prism.kernels.plan import CACHE_BLOCK, Program, cache_blocks
 
 _COPIED_AT_ONCE = 4 << 20
 
@@ -57,7 +57,7 @@ class TokenCache:
             return 0
         states = 1 + min(self._most_snapshots, len(self._own_snapshots) + more_snapshots)
         for_states = -(-states * self._program.state_bytes // self._program.block_bytes)
-        return -(-length // CACHE_BLOCK) - self.inherited // CACHE_BLOCK + for_states
+        return cache_blocks(length) - self.inherited // CACHE_BLOCK + for_states
 
     def cut(self, length: int) -> None:
         """Keep at most `length` tokens."""

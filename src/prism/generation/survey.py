@@ -5,7 +5,7 @@ from pathlib import Path
 
 from prism.errors import ModelError
 from prism.generation.runtime import MOST_SNAPSHOTS, Runtime
-from prism.kernels.plan import CACHE_BLOCK
+from prism.kernels.plan import CACHE_BLOCK, cache_blocks
 from prism.storage import cache_root
 from prism.weights.file import ModelFile
 
@@ -14,7 +14,7 @@ def _needs(runtime: Runtime, sessions: int, context: int | None) -> dict[str, in
     program, model = runtime.program, runtime.model
     if (context := context or model.longest_context) > model.longest_context:
         raise ModelError(f"its longest context is {model.longest_context}")
-    session = -(-context // CACHE_BLOCK) * program.block_bytes + (1 + MOST_SNAPSHOTS) * program.state_bytes
+    session = cache_blocks(context) * program.block_bytes + (1 + MOST_SNAPSHOTS) * program.state_bytes
     return {
         "layers": model.layers,
         "hidden_size": model.width,

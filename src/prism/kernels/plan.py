@@ -18,6 +18,10 @@ AnOperation = TypeVar("AnOperation", bound=Operation)
 CACHE_BLOCK = 64  # the KV cache grows by this many positions at a time
 
 
+def cache_blocks(positions: int) -> int:
+    return -(-positions // CACHE_BLOCK)
+
+
 class Constants:
     """A plan's small float32 tables, joined into one array. Each is padded with zeros to whole panels."""
 

@@ -8,7 +8,7 @@ from prism.kernels.cpu.store import WeightStore
 from prism.kernels.cpu.team import Team
 from prism.kernels.memory import Pages
 from prism.kernels.operations import Vector
-from prism.kernels.plan import CACHE_BLOCK, Pace, Plan
+from prism.kernels.plan import Pace, Plan, cache_blocks
 
 CHUNK = 192
 
@@ -30,7 +30,7 @@ class CpuProgram:
 
     def load(self, context: int) -> None:
         self.store.load(context, self.team.threads)
-        blocks = -(-context // CACHE_BLOCK)
+        blocks = cache_blocks(context)
         self.cache = Pages(blocks * self.block_bytes, huge=self.block_bytes >= 1 << 20)
         self.ids = np.zeros(self.chunk, np.int32)
         places = Places(
@@ -55,13 +55,13 @@ class CpuProgram:
         self.team.run(lowered.schedule, pace, len(tokens), start, None if logits else lowered.body_steps)
 
     def forget(self, keep: int) -> None:
-        self.cache.release(-(-keep // CACHE_BLOCK) * self.block_bytes)
+        self.cache.release(cache_blocks(keep) * self.block_bytes)
 
     def rest(self) -> None:
         self._prompt.scratch.release()
 
     def export_cache(self, positions: int) -> memoryview:
-        return self.cache.bytes[: -(-positions // CACHE_BLOCK) * self.block_bytes].data
+        return self.cache.bytes[: cache_blocks(positions) * self.block_bytes].data
 
     def import_cache(self, data: memoryview) -> None:
         self.cache.bytes[: len(data)] = data

@@ -21,7 +21,7 @@ from prism.kernels.cuda.products import FRAME_IDS
 from prism.kernels.matrix import Matrix
 from prism.kernels.memory import Pages, round_up
 from prism.kernels.operations import Rotary, Vector
-from prism.kernels.plan import CACHE_BLOCK, Pace, Plan
+from prism.kernels.plan import Pace, Plan, cache_blocks
 
 CHUNK = 128
 _BATCH = 16  # launches of a prompt. Two batches are queued at most, which bounds the time to cancel.
@@ -187,7 +187,7 @@ class CudaProgram:
         pace()
 
     def _cache_bytes(self, positions: int) -> int:
-        return -(-positions // CACHE_BLOCK) * self.block_bytes
+        return cache_blocks(positions) * self.block_bytes
 
     def forward(self, tokens: list[int], start: int, pace: Pace, *, logits: bool) -> None:
         pace()
