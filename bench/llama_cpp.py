@@ -29,8 +29,8 @@ def tool(name: str, device: str = "cpu") -> Path:
     """One of llama.cpp's programs. Building needs CMake and a C++ compiler, and nvcc for the GPU."""
     build = source() / ("build" if device == "cpu" else "build-cuda")
     if not (build / "bin" / name).exists():
-        flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF"]
-        flags += [f"-DLLAMA_BUILD_{part}=OFF" for part in ("TESTS", "EXAMPLES", "SERVER")]
+        flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF"]
+        flags += ["-DLLAMA_BUILD_TESTS=OFF", "-DLLAMA_BUILD_EXAMPLES=OFF", "-DLLAMA_BUILD_SERVER=ON"]
         flags += ["-DGGML_CUDA=ON", "-DCMAKE_CUDA_ARCHITECTURES=native"] * (device == "cuda")
         subprocess.run(["cmake", "-S", source(), "-B", build, *flags], check=True, stdout=sys.stderr)
         subprocess.run(["cmake", "--build", build, f"-j{os.cpu_count()}", "-t", name], check=True, stdout=sys.stderr)

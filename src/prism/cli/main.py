@@ -7,11 +7,6 @@ from importlib.metadata import version
 
 import cyclopts
 
-from prism.cli.chat import chat
-from prism.cli.convert import convert
-from prism.cli.devices import devices
-from prism.cli.info import info
-from prism.cli.pull import pull
 from prism.cli.terminal import complain
 from prism.errors import DeadlineExceeded, ModelError, Overloaded, PrismError, RejectedInput, SessionFault
 
@@ -27,9 +22,9 @@ app = cyclopts.App(
     default_parameter=cyclopts.Parameter(negative=()),
     result_action="return_value",
 )
-# The commands that work on weights import those layers when they run, so that the others start quickly.
-for command in (chat, pull, convert, info, devices):
-    app.command(command)
+# A command's module is imported only when it runs, so that each starts quickly.
+for name in ("chat", "serve", "top", "load", "bench", "worker", "build_library", "pull", "convert", "info", "devices"):
+    app.command(f"prism.cli.{name}:{name}", name=name.replace("_", "-"))
 
 
 def main() -> int:
