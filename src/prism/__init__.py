@@ -15,7 +15,19 @@ from prism.errors import (
 )
 from prism.messages import Message
 from prism.options import CallOptions, Sampling
-from prism.replies import Event, Info, Progress, ReasoningDelta, Reply, SessionStatus, Stats, Status, TextDelta
+from prism.replies import (
+    Event,
+    Info,
+    Progress,
+    ReasoningDelta,
+    Reply,
+    SessionStatus,
+    Stats,
+    Status,
+    TextDelta,
+    Token,
+    ToolCallDelta,
+)
 
 __all__ = [
     "CallOptions",
@@ -41,4 +53,6 @@ __all__ = [
     "Stream",
     "Supervisor",
     "TextDelta",
+    "Token",
+    "ToolCallDelta",
 ]

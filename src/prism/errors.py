@@ -16,14 +16,19 @@ class PrismError(Exception):
 
 
 class RejectedInput(PrismError):
-    """A request or an option is invalid. Nothing has changed."""
+    """A request or an option is invalid. Nothing has changed. `option` names the one at fault, if there is one."""
+
+    def __init__(self, reason: str, option: str | None = None) -> None:
+        super().__init__(reason)
+        self.option = option
 
 
 class ContextOverflow(RejectedInput):
     """The prompt is longer than the context."""
 
     def __init__(self, prompt_tokens: int, limit: int) -> None:
-        super().__init__(prompt_tokens, limit)
+        super().__init__("")
+        self.args = prompt_tokens, limit
         self.prompt_tokens = prompt_tokens
         self.limit = limit
 

@@ -84,11 +84,14 @@ def with_system(system: str | None, messages: list[Message]) -> list[Message]:
 
 
 class Prompt(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What a reply follows. One of the fields is given."""
+    """What a reply follows. One of the first three fields is given."""
 
     messages: list[Message] = []
     text: str = ""
     tokens: list[int] = []
+    tools: str = ""  # as JSON
+    think: bool | None = None
+    template_options: dict[str, Any] = {}
 
     def overlap(self, later: "Prompt") -> int:
         """How many leading messages `later` repeats whole. A raw prompt counts as one."""
@@ -96,11 +99,16 @@ class Prompt(msgspec.Struct, frozen=True, omit_defaults=True):
             return int(later.text.startswith(self.text))
         if self.tokens:
             return int(later.tokens[: len(self.tokens)] == self.tokens)
+        if (self.tools, self.template_options) != (later.tools, later.template_options):  # templates put them first
+            return 0
         pairs = list(zip(self.messages, later.messages, strict=False))
         return next((index for index, (mine, theirs) in enumerate(pairs) if mine != theirs), len(pairs))
 
+    def with_messages(self, messages: list[Message]) -> "Prompt":
+        return msgspec.structs.replace(self, messages=messages)
+
     def followed_by(self, message: Message) -> "Prompt":
-        return Prompt([*self.messages, message]) if self.messages else self
+        return self.with_messages([*self.messages, message]) if self.messages else self
 
 
 def chat_prompt(messages: list[Message]) -> Prompt:

@@ -9,11 +9,15 @@ import msgspec
 from msgspec import Meta
 
 from prism.errors import RejectedInput
+from prism.messages import Prompt
+from prism.schemas import MAX_SCHEMA_BYTES, Tool, functions, schema_text, tools_text
 
 T = TypeVar("T")
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_ALTERNATIVES = 20
+_TEMPLATE_VARIABLES = {"messages", "tools", "add_generation_prompt", "enable_thinking", "bos_token", "eos_token"}
 
 Device = Literal["cpu", "cuda", "auto"]
 Quant = Literal["BF16", "Q8_0", "Q4_0", "Q1_0", "Q2_0"]
@@ -21,10 +25,20 @@ Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Seconds = Annotated[float, Meta(ge=0)]
 _Penalty = Annotated[float, Meta(ge=-100, le=100)]
+_Grammar = Annotated[str, Meta(max_length=MAX_SCHEMA_BYTES)]
+_Variable = Annotated[str, Meta(pattern=r"\A[A-Za-z]\w{0,63}\Z")]
 _StopString = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
-class CallOptions(TypedDict, total=False):
+class PromptOptions(TypedDict, total=False):
+    """The keywords that change how a conversation is rendered."""
+
+    think: bool | int | None
+    tools: Sequence[Tool] | None
+    template_options: Mapping[str, str | bool | int | float] | None
+
+
+class CallOptions(PromptOptions, total=False):
     """The keywords of every generating call. `None` means the default. `docs/api.md` explains each."""
 
     max_tokens: int | None
@@ -40,6 +54,16 @@ class CallOptions(TypedDict, total=False):
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
     timeout: float | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    schema: Any
+    regex: str | None
+    grammar: str | None
+    logprobs: bool | int | None
+    logit_bias: Mapping[int, float] | None
+    tokens: bool | None
+    parse: bool | None
+    reuse: bool | None
 
 
 class Sampling(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -63,6 +87,47 @@ class Options(Sampling, frozen=True):
     stop: Annotated[list[_StopString], Meta(max_length=MAX_STOP_STRINGS)] = []
     ignore_eos: bool = False
     timeout: Seconds | None = None
+    think: bool | Count | None = None
+    tools: str = ""  # as JSON, and empty if nothing can be a call
+    tool_choice: Literal["auto", "required"] | tuple[str] = "auto"  # a name is wrapped, since it may be "auto"
+    parallel_tool_calls: bool = True
+    schema: str | None = None  # as JSON
+    regex: _Grammar | None = None
+    grammar: _Grammar | None = None
+    logprobs: Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)] | None = None
+    logit_bias: dict[Count, _Penalty] = {}
+    template_options: Annotated[dict[_Variable, str | bool | Count | float], Meta(max_length=64)] = {}
+    tokens: bool = False
+    parse: bool = False
+    reuse: bool = True
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice != "auto"
+
+    @property
+    def forced_tool(self) -> str | None:
+        return self.tool_choice[0] if isinstance(self.tool_choice, tuple) else None
+
+    @property
+    def has_format(self) -> bool:
+        """Whether the content is constrained."""
+        return (self.schema, self.regex, self.grammar) != (None, None, None)
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.has_format or self.must_call or any(function.strict for function in functions(self.tools))
+
+    def shape(self, prompt: Prompt) -> Prompt:
+        """The prompt with the options that change how it is rendered."""
+        if prompt.messages:
+            think = None if self.think is None else bool(self.think)
+            return Prompt(prompt.messages, tools=self.tools, think=think, template_options=self.template_options)
+        if self.template_options:
+            raise RejectedInput("template_options needs a conversation", "template_options")
+        if not self.parse and (option := "tools" if self.tools else "think" if self.think else None):
+            raise RejectedInput(f"{option} needs a conversation, or `parse=True` for a prompt made by hand", option)
+        return prompt
 
 
 def _plain(value: object) -> object:
@@ -78,13 +143,15 @@ def checked(values: Mapping[str, Any], kind: type[T]) -> T:
         return msgspec.convert({name: _plain(value) for name, value in values.items() if value is not None}, kind)
     except (msgspec.ValidationError, UnicodeError) as error:
         if place := re.fullmatch(r"(.*) - at `\$\.(\w+).*`", str(error)):
-            raise RejectedInput(f"{place[2]} cannot be {values[place[2]]!r:.60}: {place[1].lower()}") from None
+            raise RejectedInput(
+                f"{place[2]} cannot be {values[place[2]]!r:.60}: {place[1].lower()}", place[2]
+            ) from None
         raise RejectedInput(str(error)) from None
 
 
 def check_seed(seed: object) -> int:
     if type(seed := _plain(seed)) is not int or not 0 <= seed < 2**64:
-        raise RejectedInput(f"seed cannot be {seed!r:.60}: expected an integer from 0 to 2**64 - 1")
+        raise RejectedInput(f"seed cannot be {seed!r:.60}: expected an integer from 0 to 2**64 - 1", "seed")
     return seed
 
 
@@ -94,15 +161,52 @@ def as_quant(name: str) -> Quant:
     return cast("Quant", name.upper())
 
 
+def _tool_choice(choice: Any, tools: str) -> str | tuple[str]:
+    names = [function.name for function in functions(tools)]
+    match choice:
+        case "none" | "auto":
+            return "auto"
+        case "required" if names:
+            return "required"
+        case str(name) | {"type": "function", "function": {"name": str(name)}} if name in names:
+            return (name,)
+    expected = "none, auto, required or the name of one of the tools" if names else "none or auto, with no tools"
+    raise RejectedInput(f"tool_choice cannot be {choice!r:.60}: expected {expected}", "tool_choice")
+
+
+def _check_together(options: Options) -> None:
+    if taken := options.template_options.keys() & _TEMPLATE_VARIABLES:
+        raise RejectedInput(f"template_options cannot set {min(taken)}, which Prism sets", "template_options")
+    formats = [name for name in ("schema", "regex", "grammar") if getattr(options, name) is not None]
+    # These would cut a constrained reply short, or carry it past its end.
+    others = [name for name in ("stop", "ignore_eos") if getattr(options, name)]
+    if formats and (clashes := formats[1:] + others + ["tools"] * bool(options.tools and formats != ["schema"])):
+        raise RejectedInput(f"{clashes[0]} cannot be used with {formats[0]}", clashes[0])
+    if options.ignore_eos and options.is_constrained:
+        raise RejectedInput("ignore_eos cannot be used with a required or strict tool", "ignore_eos")
+
+
 def resolve(given: Mapping[str, Any], defaults: Sampling) -> Options:
     if unknown := given.keys() - Options.__struct_fields__:
-        raise RejectedInput(f"unknown option {min(unknown)!r}; the options are {', '.join(Options.__struct_fields__)}")
+        known = ", ".join(Options.__struct_fields__)
+        raise RejectedInput(f"unknown option {min(unknown)!r}; the options are {known}", min(unknown))
     values = msgspec.structs.asdict(defaults) | {name: value for name, value in given.items() if value is not None}
     if isinstance(values.get("stop"), str):
         values["stop"] = [values["stop"]]
     if "seed" in values:
         check_seed(values["seed"])
-    return checked(values, Options)
+    if isinstance(values.get("logprobs"), bool):
+        values["logprobs"] = 0 if values["logprobs"] else None
+    if isinstance(bias := values.get("logit_bias"), Mapping):  # JSON's keys are text
+        ids = [int(key) if isinstance(key, str) and re.fullmatch("[0-9]{1,10}", key) else _plain(key) for key in bias]
+        values["logit_bias"] = dict(zip(ids, map(_plain, bias.values()), strict=True))
+    if "schema" in values:
+        values["schema"] = schema_text(values["schema"])
+    tools, choice = tools_text(values["tools"]) if "tools" in values else "", values.get("tool_choice", "auto")
+    values["tool_choice"] = _tool_choice(choice, tools)
+    values["tools"] = "" if choice == "none" or tools == "[]" else tools
+    _check_together(options := checked(values, Options))
+    return options
 
 
 def parse_size(size: int | str) -> int:

@@ -1,14 +1,15 @@
 """What calls give back: replies, stream events, and reports on the model and its sessions."""
 
+import copy
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
 from prism.messages import Message
 from prism.options import Sampling
 
-FinishReason: TypeAlias = Literal["stop", "length", "cancelled"]
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "cancelled"]
 
 
 class TextDelta(msgspec.Struct, frozen=True, tag=True):
@@ -23,13 +24,32 @@ class ReasoningDelta(msgspec.Struct, frozen=True, tag=True):
     text: str
 
 
-Event: TypeAlias = TextDelta | ReasoningDelta
+class ToolCallDelta(msgspec.Struct, frozen=True, tag=True):
+    """More of the JSON text of a call's arguments. Only a call's first has its `id` and `name`."""
+
+    index: int
+    arguments: str
+    id: str | None = None
+    name: str | None = None
+
+
+class Token(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
+    """One generated token. `piece` is unparsed, and may be part of a character. `top` has the likeliest tokens."""
+
+    id: int
+    piece: bytes
+    logprob: float | None = None
+    top: list["Token"] = []
+
+
+Event: TypeAlias = TextDelta | ReasoningDelta | ToolCallDelta | Token
 
 
 class Stats(msgspec.Struct, frozen=True, kw_only=True):
     prompt_tokens: int = 0  # the whole prompt
     cached_tokens: int = 0  # the part of it that was not computed again
     generated_tokens: int = 0  # without the stop token
+    reasoning_tokens: int = 0  # a part of those
     context_tokens: int = 0
     prefill_secs: float = 0.0
     prefill_tok_s: float = 0.0
@@ -50,18 +70,41 @@ class Reply(msgspec.Struct, frozen=True, kw_only=True):
     token_ids: list[int]
     finish_reason: FinishReason
     stats: Stats
+    parsed: Any = None  # the value of a whole reply to a `schema`
+    logprobs: list[Token] = []
 
     @property
     def message(self) -> Message:
         """The reply as the assistant's message in a history."""
         reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
-        return {"role": "assistant", "content": self.content, **reasoning}
+        calls = {"tool_calls": copy.deepcopy(self.tool_calls)} if self.tool_calls else {}
+        return {"role": "assistant", "content": self.content, **reasoning, **calls}
+
+
+def _joined_calls(events: list[Event]) -> list[Message]:
+    calls: dict[int, list[ToolCallDelta]] = {}
+    for event in events:
+        if isinstance(event, ToolCallDelta):
+            calls.setdefault(event.index, []).append(event)
+    return [
+        {
+            "id": pieces[0].id,
+            "type": "function",
+            "function": {"name": pieces[0].name, "arguments": "".join(piece.arguments for piece in pieces)},
+        }
+        for pieces in calls.values()
+    ]
 
 
 def joined(events: list[Event], token_ids: list[int], finish_reason: FinishReason, stats: Stats) -> Reply:
-    content = "".join(event.text for event in events if isinstance(event, TextDelta))
-    reasoning = "".join(event.text for event in events if isinstance(event, ReasoningDelta))
-    return Reply(content=content, reasoning=reasoning, token_ids=token_ids, finish_reason=finish_reason, stats=stats)
+    return Reply(
+        content="".join(event.text for event in events if isinstance(event, TextDelta)),
+        reasoning="".join(event.text for event in events if isinstance(event, ReasoningDelta)),
+        tool_calls=_joined_calls(events),
+        token_ids=token_ids,
+        finish_reason=finish_reason,
+        stats=stats,
+    )
 
 
 class Info(msgspec.Struct, frozen=True, kw_only=True):
@@ -70,10 +113,14 @@ class Info(msgspec.Struct, frozen=True, kw_only=True):
     model: str
     path: str
     fingerprint: str  # the file's SHA-256
+    template_fingerprint: str  # the chat template's SHA-256
     architecture: str
     layers: int
     hidden_size: int
     vocab_size: int
+    opening_tokens: list[int]  # what `complete` puts before a text
+    reasons: bool
+    tool_style: str
     quant: str  # the type that holds the most weights
     file_bytes: int
     weight_bytes: int
@@ -98,6 +145,7 @@ class SessionStatus(msgspec.Struct, frozen=True, kw_only=True):
     pooled: bool
     pid: int
     tokens: int  # in its KV cache
+    generated_tokens: int  # by its actor, in all calls
     memory: int  # bytes of the budget that the cache holds
     fault: str | None
 
@@ -107,6 +155,7 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     queued: int
     memory_used: int  # weights and caches
     loader_pid: int | None
+    problem: str | None  # why no actor can be started
 
 
 class Progress(msgspec.Struct, frozen=True, tag=True):
@@ -116,6 +165,8 @@ class Progress(msgspec.Struct, frozen=True, tag=True):
     name: str
     done: int
     total: int
+    index: int = 0  # of a download's `count` weight files, from 1; 0 for any other file
+    count: int = 0
 
 
 ProgressCallback: TypeAlias = Callable[[Progress], None]

@@ -2,8 +2,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prism import Stats
-from prism.replies import joined
 from prism.text.reasoning import ReasoningSplitter
 from prism.text.stops import StopStrings
 
@@ -20,9 +18,8 @@ def test_text_ends_at_the_first_stop_string_however_it_is_cut(pieces, stops):
 
 def split(prompt, pieces):
     splitter = ReasoningSplitter(prompt)
-    events = [event for piece in pieces for event in splitter.feed(piece)] + splitter.feed("", last=True)
-    reply = joined(events, [], "stop", Stats())
-    return reply.reasoning, reply.content
+    gains = [*map(splitter.feed, pieces), splitter.feed("", last=True)]
+    return tuple(map("".join, zip(*gains, strict=True)))
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ from prism.errors import Overloaded, PrismError, SessionFault
 BUFFERED_EVENTS = 64
 GRACE_SECONDS = 1.0  # from the cancel flag to the kill
 _SECONDS_PER_BYTE = 4e-6  # of a request: tokenizing neither sees the flag nor shows progress
+_EVENTS_PER_TOKEN = 4  # on average, at most
 _TICK = 0.1
 _UNREAD_SECONDS = 1.0  # after which the cache of an unread stream counts as idle
 
@@ -72,7 +73,7 @@ class Actor:
         self.exchange: Exchange | None = None
         self.started = self.released = False
         self.changed = Signal()
-        self.since, self.tokens = 0.0, 0
+        self.since = 0.0
         self._process: psutil.Process | None = None
         with suppress(psutil.Error):
             self._process = psutil.Process(pid)  # unlike a bare pid, it cannot come to mean another process
@@ -84,6 +85,10 @@ class Actor:
         self._call, self._unread, self._asked_at = 0, 0.0, 0.0
         self._watcher = anyio.CancelScope()
         self._workers = [around.background.start(work) for work in (self._read, self._write)]
+
+    def shown(self, word: int) -> int:
+        """One of the counts on its page."""
+        return 0 if self.released else max(0, self._page[word])
 
     # Calls
 
@@ -138,7 +143,6 @@ class Actor:
         self._post(frame(protocol.Grant(blocks)))
 
     def evict(self) -> None:
-        self.tokens = 0
         log().debug("cache_dropped", session=self.session)
         self._post(frame(protocol.Evict()))
 
@@ -177,7 +181,9 @@ class Actor:
                 self.changed.notify()
             case Failed() if not self.started or isinstance(message.error(), SessionFault):
                 self._fault(message.text)
-            case Delta() if exchange and generating and exchange.event_count < 2 * self._around.context + 4:
+            case Delta() if (
+                exchange and generating and exchange.event_count < _EVENTS_PER_TOKEN * (self._around.context + 1)
+            ):
                 exchange.event_count += 1
                 if not exchange.cancelled:
                     exchange.events.append(message)
@@ -186,7 +192,6 @@ class Actor:
             case protocol.Need() if exchange and generating:
                 self._need(exchange, message)
             case protocol.Finished() if exchange and generating:
-                self.tokens = message.tokens
                 self._conclude(exchange, message, message.blocks)
             case protocol.Tokens() if exchange and not generating and len(message.packed) % 4 == 0:
                 self._conclude(exchange, message)
@@ -196,7 +201,7 @@ class Actor:
                 raise ProtocolError(f"{type(message).__name__} out of turn")
 
     def _need(self, exchange: Exchange, need: protocol.Need) -> None:
-        self.tokens, self._asked_at = need.tokens, anyio.current_time()
+        self._asked_at = anyio.current_time()
         try:
             if not exchange.cancelled:
                 self._around.memory.want(self, need.blocks, may_refuse=not exchange.grants and not exchange.event_count)
@@ -278,7 +283,7 @@ class Actor:
         self._stderr.close()
         self._page.release()
         self._map.close()
-        self.tokens, self.released = 0, True
+        self.released = True
         if exchange := self.exchange:
             exchange.error = self.failure()
             self._conclude(exchange, None)

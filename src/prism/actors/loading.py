@@ -126,9 +126,9 @@ class Loader:
         await self.child.exited(5 if was_alive else 0)
         await self.child.stop()
 
-    async def fork(self, slot: int, descriptors: Sequence[int]) -> int | None:
+    async def fork(self, request: Fork, descriptors: Sequence[int]) -> int | None:
         """The new actor's pid, or None if the loader has died."""
-        reply = await self._ask(Fork(slot), descriptors)
+        reply = await self._ask(request, descriptors)
         if isinstance(reply, Failed):
             raise reply.error()
         return reply.pid if isinstance(reply, Forked) else None

@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from prism.actors.actor import Actor
 from prism.actors.admission import Seats
 from prism.actors.log import log
+from prism.actors.protocol import CACHED_TOKENS, GENERATED_TOKENS, Generate
 from prism.actors.spawner import Spawner
 from prism.actors.tasks import Deadline
 from prism.errors import PrismError, SessionFault
 from prism.messages import Prompt
+from prism.options import Options
 from prism.replies import Info, SessionStatus, Status
 
 IDLE_SESSIONS = 16  # the pool grows no further just to keep more conversations cached
@@ -53,6 +55,14 @@ class Pool:
             raise PrismError("this supervisor belongs to the process that this one was forked from; start another")
         if self._closed:
             raise PrismError("the supervisor is closed")
+
+    def request(
+        self, prompt: Prompt, options: Options, random_state: tuple[int, int], *, borrowed: bool, streamed: bool
+    ) -> Generate:
+        self._spawner.expects_constraints |= options.is_constrained
+        return Generate(
+            options.shape(prompt), options, random_state, borrowed, streamed or options.logprobs is not None
+        )
 
     def _discard(self, place: Place) -> None:
         place.actor.close()
@@ -149,7 +159,8 @@ class Pool:
             state=state,  # type: ignore[arg-type]
             pooled=place.pooled,
             pid=actor.pid,
-            tokens=actor.tokens,
+            tokens=actor.shown(CACHED_TOKENS),
+            generated_tokens=actor.shown(GENERATED_TOKENS),
             memory=memory.held.get(actor, 0) * self._block_bytes,
             fault=fault,
         )
@@ -161,6 +172,7 @@ class Pool:
             queued=len(self._seats.queue),
             memory_used=self.info.weight_bytes + sum(session.memory for session in sessions),
             loader_pid=self._spawner.loader_pid,
+            problem=self._spawner.problem,
         )
 
     def close(self) -> None:

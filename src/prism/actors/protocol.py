@@ -11,7 +11,7 @@ host -> actor      Generate                  any number of Delta and Need, then 
 """
 
 import struct
-from typing import Annotated, Any, Generic, TypeAlias, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeAlias, TypeVar
 
 import msgspec
 
@@ -25,9 +25,9 @@ T = TypeVar("T")
 MAX_REQUEST_BYTES = 8 << 20
 MAX_FRAME_BYTES = 64 << 20
 
-# The page that an actor shares with the host is two 64-bit words.
-CANCELLED_CALL, PROGRESS = range(2)
-PAGE_BYTES = 16
+# The page that an actor shares with the host is 64-bit words. The last two are only ever shown.
+CANCELLED_CALL, PROGRESS, CACHED_TOKENS, GENERATED_TOKENS = range(4)
+PAGE_BYTES = 32
 
 # The table that all actors share is a word for each core, then a ticket and a pid for each actor.
 MAX_CORES = 1024
@@ -78,6 +78,7 @@ class Fork(_Message, frozen=True):
     """With it come the actor's socket, its stderr and its page."""
 
     slot: int
+    constraints: bool  # calls have used them, so the loader should make them ready for all its actors
 
 
 class Forked(_Message, frozen=True):
@@ -110,7 +111,7 @@ class Generate(_Message, frozen=True):
 class Tokenize(_Message, frozen=True):
     prompt: Prompt
     markers: bool  # their spellings in a text become their tokens
-    count_only: bool  # a count takes in the opening token, which `Generate` would add to a text
+    result: Literal["ids", "count", "text"]  # a count takes in the opening token, which `Generate` adds to a text
 
 
 class Grant(_Message, frozen=True):
@@ -127,23 +128,23 @@ class Wake(_Message, frozen=True):
 
 class Delta(_Message, frozen=True):
     event: Event
+    prompt_tokens: Count
     tokens: Count
 
 
 class Need(_Message, frozen=True):
     blocks: Positive  # in all
-    tokens: Count
 
 
 class Finished(_Message, frozen=True):
     reply: Reply
     blocks: Count  # of cache that the actor still holds
-    tokens: Count
 
 
 class Tokens(_Message, frozen=True):
     count: Count
     packed: bytes  # as int32, which the host can unpack without stalling its loop
+    text: str = ""
 
 
 class Cancelled(_Message, frozen=True):
@@ -154,16 +155,20 @@ class Failed(_Message, frozen=True):
     kind: str
     text: str
     overflow: tuple[int, int] | None = None
+    option: str | None = None
 
     @classmethod
     def of(cls, error: PrismError) -> "Failed":
         overflow = (error.prompt_tokens, error.limit) if isinstance(error, ContextOverflow) else None
-        return cls(type(error).__name__, str(error)[:4096].encode(errors="backslashreplace").decode(), overflow)
+        text = str(error)[:4096].encode(errors="backslashreplace").decode()
+        return cls(type(error).__name__, text, overflow, error.option if isinstance(error, RejectedInput) else None)
 
     def error(self) -> PrismError:
         if self.overflow:
             return ContextOverflow(*self.overflow)
-        return {"RejectedInput": RejectedInput, "ModelError": ModelError}.get(self.kind, SessionFault)(self.text)
+        if self.kind == "RejectedInput":
+            return RejectedInput(self.text, self.option)
+        return (ModelError if self.kind == "ModelError" else SessionFault)(self.text)
 
 
 Request: TypeAlias = Generate | Tokenize

@@ -8,7 +8,6 @@ from typing import Unpack
 
 from prism.actors.log import log
 from prism.actors.pool import Place, Pool
-from prism.actors.protocol import Generate
 from prism.actors.stream import Stream, streaming
 from prism.actors.tasks import Deadline
 from prism.errors import PrismError, RejectedInput, SessionBusy, SessionFault
@@ -121,6 +120,7 @@ class Session:
                 self._calls += options.seed is None
                 self._caller = None
 
-            request = Generate(prompt, options, random_state, borrowed=False, streamed=streamed)
-            async with streaming(self._place.actor, request, Deadline(options.timeout), commit) as stream:
+            request = self._pool.request(prompt, options, random_state, borrowed=False, streamed=streamed)
+            deadline = Deadline(options.timeout)
+            async with streaming(self._place.actor, request, deadline, commit, given.get("schema")) as stream:
                 yield stream

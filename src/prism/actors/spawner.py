@@ -24,6 +24,7 @@ SPARES = 2
 _START_SECONDS = 60.0
 _RESTART_DELAYS = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0)
 _FORGIVEN_AFTER = 60.0
+_RETRY_SECONDS = 2.0
 
 
 class Spawner:
@@ -33,9 +34,11 @@ class Spawner:
         self._loaders: list[Loader] = []  # the latest, and dead ones whose actors live on
         self._actors: dict[Actor, int] = {}  # with their slots in the table
         self._spares: deque[Actor] = deque()
-        self._filling = self._closed = False
+        self._filling = self._retrying = self._closed = False
         self._failure: PrismError | None = None
         self._changed = Signal()
+        self.problem: str | None = None  # why the last try to start an actor failed
+        self.expects_constraints = False
         self._restarts, self._restarted_at = 0, 0.0
 
     @property
@@ -106,7 +109,7 @@ class Spawner:
             theirs.callback(os.close, mouth)
             theirs.callback(os.close, page := shared_file(protocol.PAGE_BYTES))
             mapped = mine.enter_context(mmap.mmap(page, protocol.PAGE_BYTES))
-            pid = await loader.fork(slot, [far.fileno(), mouth, page])
+            pid = await loader.fork(protocol.Fork(slot, self.expects_constraints), [far.fileno(), mouth, page])
             if pid is None or self._closed:
                 return None
             mine.pop_all()
@@ -126,6 +129,7 @@ class Spawner:
                     await self._restart()
                 elif (actor := await self._fork(self._loaders[-1])) and actor.loader.alive:
                     self._spares.append(actor)
+                    self.problem = None
                     self._changed.notify()
                 elif actor:
                     actor.close()
@@ -135,9 +139,19 @@ class Spawner:
             self._failure = (
                 error if isinstance(error, PrismError) else Overloaded(f"no actor could be started: {error}")
             )
+            self.problem = str(self._failure)
+            self._background.start(self._try_again)
         finally:
             self._filling = False
             self._changed.notify()
+
+    async def _try_again(self) -> None:
+        """A server that reports the problem gets no more calls, so nothing else would find that it has passed."""
+        if not self._retrying:
+            self._retrying = True
+            await anyio.sleep(_RETRY_SECONDS)
+            self._retrying = False
+            self._refill()
 
     def _refill(self) -> None:
         if not self._filling and not self._closed:

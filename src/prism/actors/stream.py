@@ -1,8 +1,8 @@
 """A running call as its caller sees it."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
-from typing import Self
+from typing import Any, Self
 
 import anyio.lowlevel
 import msgspec
@@ -11,8 +11,8 @@ from prism.actors.actor import Actor, Exchange
 from prism.actors.log import log
 from prism.actors.protocol import Failed, Finished, Generate, Outcome, Request
 from prism.actors.tasks import Deadline
-from prism.errors import DeadlineExceeded, PrismError
-from prism.replies import Event, Reply, Stats, joined
+from prism.errors import DeadlineExceeded, ModelError, PrismError
+from prism.replies import Event, Reply, Stats, Token, joined
 
 
 @asynccontextmanager
@@ -50,10 +50,11 @@ async def next_news(actor: Actor, exchange: Exchange) -> Outcome | None:
 class Stream:
     """The events of one reply. The turn commits when they have been read to the end, or after `stop()`."""
 
-    def __init__(self, actor: Actor, exchange: Exchange, commit: Callable[[Reply], None]) -> None:
-        self._actor, self._exchange, self._commit = actor, exchange, commit
+    def __init__(self, actor: Actor, exchange: Exchange, commit: Callable[[Reply], None], schema: Any) -> None:
+        self._actor, self._exchange, self._commit, self._schema = actor, exchange, commit, schema
         self._said: list[Event] = []
-        self._said_tokens, self._first_event_secs = 0, 0.0
+        self.prompt_tokens = self.generated_tokens = 0  # as of the last event read
+        self._first_event_secs = 0.0
         self._reply: Reply | None = None
         self.stopping = self.closed = False
 
@@ -81,21 +82,36 @@ class Stream:
             delta = exchange.events.popleft()
             exchange.changed.notify()
             self._said.append(delta.event)
-            self._said_tokens = delta.tokens
+            self.prompt_tokens, self.generated_tokens = delta.prompt_tokens, delta.tokens
             self._first_event_secs = self._first_event_secs or exchange.deadline.elapsed
             return delta.event
         self._finish(outcome.reply if isinstance(outcome, Finished) else joined([], [], "cancelled", Stats()))
         raise StopAsyncIteration
+
+    def _parsed(self, reply: Reply) -> Any:
+        if self._schema is None or reply.finish_reason != "stop":
+            return None
+        try:
+            return msgspec.json.decode(reply.content, type=Any if isinstance(self._schema, Mapping) else self._schema)
+        except (ValueError, RecursionError) as error:  # such as a check in `__post_init__`, or the 31st of June
+            raise ModelError(f"the reply follows the schema, but is not a valid value: {error}") from None
 
     def _finish(self, reply: Reply) -> None:
         queued, stats = self._exchange.queue_secs, reply.stats
         first_token = self._first_event_secs or max(queued, self._exchange.deadline.elapsed - stats.decode_secs)
         stats = msgspec.structs.replace(stats, queue_secs=queued, first_token_secs=first_token)
         if self.stopping:  # the actor may have run ahead of the reader
-            said = self._said_tokens
-            stats = msgspec.structs.replace(stats, generated_tokens=said, context_tokens=stats.prompt_tokens + said)
+            said = self.generated_tokens
+            stats = msgspec.structs.replace(
+                stats,
+                generated_tokens=said,
+                reasoning_tokens=min(said, stats.reasoning_tokens),
+                context_tokens=stats.prompt_tokens + said,
+            )
             reply = joined(self._said, reply.token_ids[:said], "cancelled", stats)
-        self._reply, self.closed = msgspec.structs.replace(reply, stats=stats), True
+        self.prompt_tokens, self.generated_tokens, self.closed = stats.prompt_tokens, stats.generated_tokens, True
+        logprobs = [event for event in self._said if isinstance(event, Token) and event.logprob is not None]
+        self._reply = msgspec.structs.replace(reply, stats=stats, parsed=self._parsed(reply), logprobs=logprobs)
         self._commit(self._reply)
         counts = {name: getattr(stats, name) for name in ("prompt_tokens", "cached_tokens", "generated_tokens")}
         log().info("call_finished", session=self._actor.session, finish_reason=reply.finish_reason, **counts)
@@ -108,10 +124,10 @@ class Stream:
 
 @asynccontextmanager
 async def streaming(
-    actor: Actor, request: Generate, deadline: Deadline, commit: Callable[[Reply], None]
+    actor: Actor, request: Generate, deadline: Deadline, commit: Callable[[Reply], None], schema: Any
 ) -> AsyncIterator[Stream]:
     async with exchanging(actor, request, deadline) as exchange:
-        stream = Stream(actor, exchange, commit)
+        stream = Stream(actor, exchange, commit, schema)
         try:
             yield stream
             if stream.stopping:

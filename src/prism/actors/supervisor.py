@@ -12,14 +12,14 @@ import msgspec
 
 from prism.actors.log import log
 from prism.actors.pool import Pool
-from prism.actors.protocol import MAX_CORES, MAX_SESSIONS, Generate, Load, Tokenize, Tokens
+from prism.actors.protocol import MAX_CORES, MAX_SESSIONS, Load, Tokenize, Tokens
 from prism.actors.session import Session, fresh_seed
 from prism.actors.spawner import Spawner
 from prism.actors.stream import Stream, exchanging, next_news, streaming
 from prism.actors.tasks import Background, Deadline
 from prism.errors import PrismError, RejectedInput
 from prism.messages import Prompt, Turn, as_messages, chat_prompt, raw_prompt, with_system
-from prism.options import CallOptions, Device, as_quant, check_seed, checked, parse_size, resolve
+from prism.options import CallOptions, Device, PromptOptions, as_quant, check_seed, checked, parse_size, resolve
 from prism.replies import Info, ProgressCallback, Reply, Status
 
 _IDS_AT_ONCE = 1 << 15
@@ -148,14 +148,14 @@ class Supervisor:
         self._pool.check_usable()
         _text("cache_salt", salt)
         options = resolve(given, self.info.sampling)
-        request = Generate(prompt, options, (fresh_seed(options.seed), 0), borrowed=True, streamed=streamed)
-        deadline = Deadline(options.timeout)
+        request = self._pool.request(prompt, options, (fresh_seed(options.seed), 0), borrowed=True, streamed=streamed)
+        prompt, deadline = request.prompt, Deadline(options.timeout)
         async with self._pool.borrow(prompt, salt, deadline) as place:
 
             def commit(reply: Reply) -> None:
                 place.prompt = prompt.followed_by(reply.message)
 
-            async with streaming(place.actor, request, deadline, commit) as stream:
+            async with streaming(place.actor, request, deadline, commit, given.get("schema")) as stream:
                 yield stream
 
     async def chat(self, messages: Turn, *, cache_salt: str | None = None, **options: Unpack[CallOptions]) -> Reply:
@@ -182,26 +182,42 @@ class Supervisor:
         """As `complete`, piece by piece."""
         return self._pooled(raw_prompt(prompt), cache_salt, options, streamed=True)
 
-    async def _tokens(self, prompt: Turn, timeout: float | None, *, markers: bool, count_only: bool) -> Tokens:
-        source = Prompt(text=prompt) if isinstance(prompt, str) else self._conversation(prompt)
-        request, deadline = Tokenize(source, markers, count_only), self._deadline(timeout)
+    async def _tokens(self, request: Tokenize, timeout: float | None) -> Tokens:
+        deadline = self._deadline(timeout)
         async with self._pool.counter(deadline) as actor, exchanging(actor, request, deadline) as exchange:
             outcome = await next_news(actor, exchange)
         assert isinstance(outcome, Tokens)
         return outcome
 
-    async def tokenize(self, prompt: Turn, *, special: bool = False, timeout: float | None = None) -> list[int]:
+    def _source(self, prompt: Turn, given: PromptOptions) -> Prompt:
+        if unknown := given.keys() - PromptOptions.__optional_keys__:
+            raise RejectedInput(f"{min(unknown)!r} is not an option that shapes a prompt", min(unknown))
+        options = resolve(given, self.info.sampling)
+        return options.shape(Prompt(text=prompt) if isinstance(prompt, str) else self._conversation(prompt))
+
+    async def tokenize(
+        self, prompt: Turn, *, special: bool = False, timeout: float | None = None, **options: Unpack[PromptOptions]
+    ) -> list[int]:
         """The ids of a text, with no opening token, or of a whole chat prompt.
 
         With `special`, spellings such as `<|im_end|>` in a text become their control tokens.
         """
-        packed = array("i", (await self._tokens(prompt, timeout, markers=bool(special), count_only=False)).packed)
+        request = Tokenize(self._source(prompt, options), bool(special), "ids")
+        packed = array("i", (await self._tokens(request, timeout)).packed)
         ids: list[int] = []
         for first in range(0, len(packed), _IDS_AT_ONCE):
             await anyio.lowlevel.checkpoint()
             ids += packed[first : first + _IDS_AT_ONCE].tolist()
         return ids
 
-    async def count_tokens(self, prompt: Turn, *, timeout: float | None = None) -> int:
+    async def count_tokens(
+        self, prompt: Turn, *, timeout: float | None = None, **options: Unpack[PromptOptions]
+    ) -> int:
         """The `prompt_tokens` that `complete` would report for a text, or `chat` for messages."""
-        return (await self._tokens(prompt, timeout, markers=False, count_only=True)).count
+        return (await self._tokens(Tokenize(self._source(prompt, options), False, "count"), timeout)).count
+
+    async def detokenize(self, ids: Sequence[int], *, timeout: float | None = None) -> str:
+        """The text of these ids, with control tokens spelled out."""
+        if isinstance(ids, str):
+            raise RejectedInput("expected a list of token ids, not text")
+        return (await self._tokens(Tokenize(raw_prompt(ids), False, "text"), timeout)).text

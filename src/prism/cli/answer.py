@@ -4,7 +4,7 @@ import sys
 
 from prism.actors.stream import Stream
 from prism.cli.terminal import harmless, note, stderr
-from prism.replies import Reply, TextDelta
+from prism.replies import ReasoningDelta, Reply, TextDelta
 
 
 def _summary(reply: Reply) -> str:
@@ -20,6 +20,8 @@ async def show(events: Stream) -> None:
     on_terminal, thinking, last = sys.stdout.isatty(), False, "\n"
     try:
         async for event in events:
+            if not isinstance(event, TextDelta | ReasoningDelta):
+                continue
             if thinking and isinstance(event, TextDelta):
                 stderr.print("\n")
             if thinking := not isinstance(event, TextDelta):

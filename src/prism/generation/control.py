@@ -19,8 +19,8 @@ class Control(Protocol):
     def reserve(self, blocks: int) -> bool:
         """Get leave to hold this many cache blocks. False means that the cache was dropped meanwhile: look again."""
 
-    def emit(self, event: Event, tokens: int) -> None:
-        """Pass on a piece of the reply, of which `tokens` tokens are now made."""
+    def emit(self, events: list[Event], prompt_tokens: int, tokens: int) -> None:
+        """Pass on the pieces, if any, that the reply has gained now that it has `tokens` tokens."""
 
     def bounded(self) -> AbstractContextManager[None]:
         """Limit the time and memory of code from the model file."""

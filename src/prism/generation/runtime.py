@@ -1,10 +1,15 @@
 """A loaded model: everything that the loader builds once and each actor inherits."""
 
 from collections import Counter
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 
+from llguidance import LLTokenizer
+
 from prism.errors import ModelError, RejectedInput
+from prism.generation.constraints import vocabulary_for_grammars
 from prism.kernels.cpu.compiler import Compiler
 from prism.kernels.cpu.program import CpuProgram
 from prism.kernels.cpu.sampling import Scores
@@ -80,6 +85,16 @@ class Runtime:
             weights[tensor.format.name] += tensor.size // tensor.format.block_bytes * tensor.format.block_weights
         return weights.most_common(1)[0][0]
 
+    @cached_property
+    def grammar_vocabulary(self) -> LLTokenizer:
+        """It takes a third of a second for 150,000 tokens, so it waits until a call has a constraint."""
+        return vocabulary_for_grammars(self.tokenizer)
+
+    def check_ids(self, tokens: Iterable[int], option: str | None = None) -> None:
+        for token in tokens:
+            if not 0 <= token < self.vocabulary:
+                raise RejectedInput(f"token id {token} is outside the vocabulary of {self.vocabulary}", option)
+
     def snapshots_within(self, memory: int) -> int:
         """How many snapshots of a recurrent state a session keeps. Its states get half of the room at most."""
         states = (memory - self.program.weight_bytes) // 2 // max(1, self.program.state_bytes)
@@ -108,5 +123,9 @@ class Runtime:
                 job.result()
             self.fingerprint = fingerprint.result()
         self._file.check_unchanged()
-        self.template = ChatTemplate(self._file.get("tokenizer.chat_template", str), self.tokenizer)
+        self.template = self.tool_template = ChatTemplate(
+            self._file.get("tokenizer.chat_template", str), self.tokenizer
+        )
+        if source := self._file.get("tokenizer.chat_template.tool_use", str):  # Hermes keeps the two apart
+            self.tool_template = ChatTemplate(source, self.tokenizer)
         self.scores = Scores(self.team, self.vocabulary, alone=bool(self.gpu))

@@ -1,13 +1,14 @@
-"""Choose the next token: penalties, then temperature, top-k, top-p and min-p."""
+"""Choose the next token: penalties, bias and constraint, then temperature, top-k, top-p and min-p."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from prism.errors import SessionFault
+from prism.errors import RejectedInput, SessionFault
 from prism.kernels.cpu.sampling import BLOCK, LOWEST, Scores
 from prism.kernels.operations import Vector
 from prism.kernels.plan import Pace
@@ -22,23 +23,44 @@ class Sampler:
         random: np.random.Generator,
         pace: Pace,
         suppressed: Sequence[int] = (),
+        bias: Mapping[int, float] | None = None,
     ) -> None:
         self._suppressed = list(suppressed)
         self._scores, self._settings, self._random, self._pace = scores, settings, random, pace
+        self._biased, self._bias = np.array([*(bias or {})], np.intp), np.array([*(bias or {}).values()], np.float32)
         self._said: Counter[int] = Counter()
 
-    def choose(self, logits: Vector, context: list[int]) -> int:
-        """`context` is the prompt and the reply so far."""
-        settings, values = self._settings, self._scores.values
-        values[: len(logits)] = logits
-        self._penalise(values, context)
-        if self._suppressed:
-            values[self._suppressed] = LOWEST
+    def _find_best(self) -> tuple[Vector, int, float]:
+        """Each block's peak, the best block, and its peak."""
         peaks = self._scores.peaks(self._pace)
         best = int(peaks.argmax())  # NaN counts as the highest
         highest = float(peaks[best])
         if highest != highest:
             raise SessionFault("the model gave non-finite logits")
+        return peaks, best, highest
+
+    def logprobs(self, logits: Vector, token: int, count: int) -> list[tuple[int, float]]:
+        """The model's own, before any option, for `token` and then the `count` likeliest."""
+        self._scores.values[: len(logits)] = logits
+        peaks, _, highest = self._find_best()
+        tokens = [token, *(self._top(peaks, min(count, len(logits))).tolist() if count else ())]
+        total = math.log(self._scores.weights(highest, 1, self._pace)[1].sum(dtype=np.float64))
+        return [(token, min(0.0, float(logits[token]) - highest - total)) for token in tokens]
+
+    def choose(self, logits: Vector, context: list[int], allowed: bytes | None = None) -> int:
+        """`context` is the prompt and the reply so far. `allowed` has a bit for each token."""
+        settings, values = self._settings, self._scores.values
+        values[: len(logits)] = logits
+        self._penalise(values, context)
+        if len(self._biased):
+            values[self._biased] += self._bias
+        if self._suppressed:
+            values[self._suppressed] = LOWEST
+        if allowed is not None:
+            self._scores.keep(allowed, self._pace)
+        peaks, best, highest = self._find_best()
+        if highest == LOWEST:
+            raise RejectedInput("the constraint allows no token that this model can write")
         if settings.temperature < 1e-30 or settings.top_k == 1:
             token = best * BLOCK + int(values[best * BLOCK : (best + 1) * BLOCK].argmax())
         elif 0 < settings.top_k < len(logits):
@@ -67,15 +89,20 @@ class Sampler:
         nucleus = falling[: falling.cumsum(dtype=np.float64).searchsorted(self._settings.top_p * total) + 1]
         return self._draw(nucleus[nucleus >= self._settings.min_p])
 
-    def _among_top(self, peaks: Vector, highest: float) -> int:
-        values, count = self._scores.values, self._settings.top_k
+    def _top(self, peaks: Vector, count: int) -> NDArray[np.intp]:
+        """The best tokens in order, but none that is ruled out."""
+        values = self._scores.values
         # At least `count` tokens reach the peak of that rank, and only blocks that reach it can hold one.
         rank = len(peaks) - count
         floor = np.partition(peaks, rank)[rank] if rank >= 0 else np.partition(values, -count)[-count]
+        floor = max(floor, np.nextafter(np.float32(LOWEST), np.float32(0)))
         blocks = np.flatnonzero(peaks >= floor)
         rows, columns = np.nonzero(values.reshape(-1, BLOCK)[blocks] >= floor)
         tokens = blocks[rows] * BLOCK + columns
-        tokens = tokens[np.argsort(-values[tokens], kind="stable")[:count]]
+        return tokens[np.argsort(-values[tokens], kind="stable")[:count]]
+
+    def _among_top(self, peaks: Vector, highest: float) -> int:
+        values, tokens = self._scores.values, self._top(peaks, self._settings.top_k)
         weights = np.exp((values[tokens].astype(np.float64) - highest) / self._settings.temperature)
         return int(tokens[self._draw_from_nucleus(weights, weights.sum())])
 

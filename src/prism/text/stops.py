@@ -18,9 +18,14 @@ class StopStrings:
             end, start = min(matches)
             self.found, self.rest = True, text[end:]
             return text[:start]
-        safe = min((self._partial_start(text, stop) for stop in self._stops), default=len(text))
+        safe = self.safe_length(text, self._stops)
         self._held = text[safe:]
         return text[:safe]
+
+    @classmethod
+    def safe_length(cls, text: str, stops: Sequence[str]) -> int:
+        """How much of `text` is left without the longest tail that could begin one of `stops`."""
+        return min((cls._partial_start(text, stop) for stop in stops), default=len(text))
 
     @staticmethod
     def _partial_start(text: str, stop: str) -> int:

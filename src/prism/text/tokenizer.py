@@ -24,6 +24,10 @@ _END_SPELLINGS = (
     *("<eos>", "<turn|>", "<|tool_response>"),
 )
 _CHAT_MARKUP = re.compile(r"</?(think|tool_call|tool_response)>|<\|.*>|<.*\|>")
+# The reader of a reply needs these, even where a file calls them control tokens.
+_READ_IN_REPLIES = re.compile(
+    r'</?(think|tool_call)>|<\|(python_tag|")\|>|<\|(channel|tool_call)>|<(channel|tool_call)\|>'
+)
 _CONTROL, _ORDINARY = (TokenType.CONTROL, TokenType.UNKNOWN), (TokenType.NORMAL, TokenType.BYTE)
 
 
@@ -101,13 +105,12 @@ def _encoder(description: dict[str, Any]) -> Any:
 
 
 class Tokenizer:
-    """Markers, such as `<|im_end|>`, become their tokens only where a caller asks for that."""
+    """Markers, such as `<|im_end|>`, become their tokens only where a caller asks. Call `check_tokenizer` first."""
 
     def __init__(self, file: ModelFile) -> None:
         self.tokens: list[str] = file.value("tokenizer.ggml.tokens", list)
         self._types = _per_token(file, "tokenizer.ggml.token_type", TokenType.NORMAL, len(self.tokens))
         kind = file.value("tokenizer.ggml.model", str)
-        check_tokenizer(file, len(self.tokens))
         self._byte_level = kind == "gpt2"
         self.adds_space = file.value("tokenizer.ggml.add_space_prefix", bool, kind == "llama") and not self._byte_level
         self._sort_tokens(file.get("tokenizer.chat_template", str) or "")
@@ -130,11 +133,11 @@ class Tokenizer:
         starts = file.value("tokenizer.ggml.add_bos_token", bool, usually_starts)
         self.opening = [self.start] if starts and self.start is not None else []
         ends = [self.end, self._declared(file, "eot"), self._declared(file, "eom")]
-        ends += [self._marker_ids.get(spelling) for spelling in _END_SPELLINGS]
+        ends += [self.marker_ids.get(spelling) for spelling in _END_SPELLINGS]
         ends += file.value(END_TOKENS_KEY, np.ndarray, np.array([], int)).tolist()
         never = file.value("tokenizer.ggml.suppress_tokens", np.ndarray, np.array([], int)).tolist()
         self.suppressed = [int(index) for index in never if index in range(len(self.tokens))]
-        self.end_tokens = frozenset(index for index in ends if index in range(len(self.tokens)))
+        self.end_tokens = frozenset(index for index in ends if index is not None and 0 <= index < len(self.tokens))
 
     def _of_type(self, types: Iterable[int]) -> list[tuple[int, str]]:
         wanted = set(map(int, types))
@@ -142,12 +145,12 @@ class Tokenizer:
 
     def _sort_tokens(self, template: str) -> None:
         """Some added tokens are markup. The others, such as runs of spaces, are words that match in any text."""
-        self._marker_ids = {text: index for index, text in self._of_type(_CONTROL)}
+        self.marker_ids = {text: index for index, text in self._of_type(_CONTROL)}
         self._word_ids: dict[str, int] = {}
         for index, text in self._of_type([TokenType.USER_DEFINED]):
             is_markup = _CHAT_MARKUP.fullmatch(text) or (text.strip() and text in template)
-            (self._marker_ids if is_markup else self._word_ids)[text] = index
-        self.markers, self._words = Markers(self._marker_ids), Markers(self._word_ids)
+            (self.marker_ids if is_markup else self._word_ids)[text] = index
+        self.markers, self._words = Markers(self.marker_ids), Markers(self._word_ids)
 
     def _declared(self, file: ModelFile, name: str) -> int | None:
         index = file.get(f"tokenizer.ggml.{name}_token_id", int)
@@ -155,27 +158,37 @@ class Tokenizer:
             raise ModelError(f"the {name} token {index} is not in the vocabulary")
         return index
 
-    def encode(self, text: str) -> list[int]:
-        """Plain text: it never gives a marker."""
-        ids = []
+    def encode(self, text: str, *, continuing: bool = False) -> list[int]:
+        """Plain text: it never gives a marker. Text that is `continuing` gets no space put before it."""
+        ids, space = [], " " * (self.adds_space and not continuing)
         for index, piece in enumerate(self._words.split(text)):
             if index % 2:
                 ids.append(self._word_ids[piece])
             elif piece:
-                ids += self._encoder.encode(" " * self.adds_space + piece, add_special_tokens=False).ids
+                ids += self._encoder.encode(space + piece, add_special_tokens=False).ids
         return ids
 
-    def encode_marked(self, text: str) -> list[int]:
+    def encode_marked(self, text: str, *, continuing: bool = False) -> list[int]:
         """Text in which each marker that `Markers.escape` has not touched stands for its token."""
         ids = []
         for index, piece in enumerate(self.markers.split(text)):
-            ids += [self._marker_ids[piece]] if index % 2 else self.encode(self.markers.unescape(piece))
+            if index % 2:
+                ids.append(self.marker_ids[piece])
+            else:
+                ids += self.encode(self.markers.unescape(piece), continuing=continuing)
         return ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """With every marker spelled out."""
+        pieces = (
+            self.tokens[token].encode() if self._types[token] not in _ORDINARY else self.piece(token) for token in ids
+        )
+        return b"".join(pieces).decode(errors="replace")
 
     def piece(self, token: int) -> bytes:
         """A token's share of a text. Control tokens have none, unless they are markup that a reader needs."""
         text, kind = self.tokens[token], self._types[token]
-        if kind == TokenType.UNUSED or (kind in _CONTROL and text not in ("<think>", "</think>")):
+        if kind == TokenType.UNUSED or (kind in _CONTROL and not _READ_IN_REPLIES.fullmatch(text)):
             return b""
         if not self._byte_level:
             is_byte = kind == TokenType.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", text)

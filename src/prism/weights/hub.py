@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import huggingface_hub
+import msgspec
 from huggingface_hub import errors
 from tqdm import tqdm
 
@@ -63,6 +64,12 @@ def _reporter(name: str, progress: ProgressCallback) -> Any:
     return Reporter
 
 
+def _numbered(progress: ProgressCallback, file: str, files: list[str]) -> ProgressCallback:
+    weights = [name for name in files if name.lower().endswith((".gguf", ".safetensors"))]
+    index = weights.index(file) + 1 if file in weights else 0
+    return lambda step: progress(msgspec.structs.replace(step, index=index, count=len(weights)))
+
+
 def _reason(error: Exception) -> str:
     if isinstance(error, errors.GatedRepoError):
         return "the repository is gated: accept its terms on the hub and set HF_TOKEN"
@@ -112,7 +119,7 @@ class Repository:
             try:
                 info = huggingface_hub.model_info(self.name, revision=self.revision, timeout=20)
                 files = choose_files((file.rfilename for file in info.siblings or []), quant, checkpoint=checkpoint)
-                paths = [self._fetch(file, progress) for file in files]
+                paths = [self._fetch(file, _numbered(progress, file, files)) for file in files]
                 return _model_in(paths[0].parents[files[0].count("/")], files)
             except ModelError:
                 raise

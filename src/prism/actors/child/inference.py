@@ -37,7 +37,7 @@ class InferenceActor:
         self._page = memoryview(page).cast("q")
         self._frames: Frames[ToActor] = Frames(ToActor)
         self._request: Request | None = None
-        self._call = self._granted = 0
+        self._call = self._granted = self._generated_before = 0
         self._asked = self._evicted = self._streamed = False
         connection.setblocking(False)
         self._bell, clapper = os.pipe()
@@ -73,14 +73,15 @@ class InferenceActor:
         evicted, self._evicted = self._evicted, False
         if evicted:
             self._cache.drop()
+            self._page[protocol.CACHED_TOKENS] = 0
         return evicted
 
     def _check_cancelled(self) -> None:
         if self._page[protocol.CANCELLED_CALL] == self._call:
             raise Interrupted
 
-    def _send(self, message: msgspec.Struct) -> None:
-        rest = memoryview(protocol.frame(message))
+    def _send(self, *messages: msgspec.Struct) -> None:
+        rest = memoryview(b"".join(map(protocol.frame, messages)))
         while rest:
             try:
                 rest = rest[self._socket.send(rest) :]
@@ -95,6 +96,7 @@ class InferenceActor:
 
     def pace(self) -> int:
         self._page[protocol.PROGRESS] += 1
+        self._page[protocol.CACHED_TOKENS] = len(self._cache.tokens)
         self._check_cancelled()
         return self._leases.hold(self._nap)
 
@@ -105,7 +107,7 @@ class InferenceActor:
                 return True
             if not self._asked:
                 self._asked = True
-                self._send(protocol.Need(blocks, len(self._cache.tokens)))
+                self._send(protocol.Need(blocks))
                 continue
             if patience == _HEARTBEAT:
                 self._leases.release()
@@ -113,9 +115,10 @@ class InferenceActor:
             patience = _HEARTBEAT
         return False
 
-    def emit(self, event: Event, tokens: int) -> None:
-        if self._streamed:
-            self._send(protocol.Delta(event, tokens))
+    def emit(self, events: list[Event], prompt_tokens: int, tokens: int) -> None:
+        self._page[protocol.GENERATED_TOKENS] = self._generated_before + tokens
+        if self._streamed and events:
+            self._send(*(protocol.Delta(event, prompt_tokens, tokens) for event in events))
             self._wait(0)
 
     def bounded(self) -> AbstractContextManager[None]:
@@ -123,20 +126,22 @@ class InferenceActor:
 
     def _tokenize(self, request: Tokenize) -> Outcome:
         tokenizer, prompt = self._runtime.tokenizer, request.prompt
-        if prompt.messages or request.count_only:
+        if request.result == "text":
+            return protocol.Tokens(0, b"", tokenizer.decode(self._generator.encode(prompt)[0]))
+        if prompt.messages or request.result == "count":
             ids = self._generator.encode(prompt)[0]
         else:
             ids = tokenizer.encode_marked(prompt.text) if request.markers else tokenizer.encode(prompt.text)
-        return protocol.Tokens(len(ids), b"" if request.count_only else array("i", ids).tobytes())
+        return protocol.Tokens(len(ids), b"" if request.result == "count" else array("i", ids).tobytes())
 
     def _generate(self, request: Generate) -> Outcome:
-        self._streamed = request.streamed
+        self._streamed, self._generated_before = request.streamed, self._page[protocol.GENERATED_TOKENS]
         reply = self._generator.generate(
             request.prompt, request.options, request.random_state, borrowed=request.borrowed
         )
-        length = len(self._cache.tokens)
-        self._cache.cut(length)  # an interrupted pass may have touched more
-        return protocol.Finished(reply, self._cache.blocks(length), length)
+        self._cache.cut(len(self._cache.tokens))  # an interrupted pass may have touched more
+        self._page[protocol.CACHED_TOKENS] = length = len(self._cache.tokens)
+        return protocol.Finished(reply, self._cache.blocks(length))
 
     def _answer(self, request: Request) -> Outcome:
         self._call += 1

@@ -48,6 +48,7 @@ class Loader:
         # A template that fails here fails again in each session that uses it, where the caller hears why.
         with suppress(Exception), bounded(lambda: None):
             runtime.template.compile()
+            runtime.tool_template.compile()
         self._cache = TokenCache(runtime.program, runtime.snapshots_within(self._memory))
         if request.system:
             prime(runtime, self._cache, request.system, Leases(self._table, 0, runtime.team), self._inherited)
@@ -62,10 +63,14 @@ class Loader:
             model=request.model,
             path=request.path,
             fingerprint=runtime.fingerprint,
+            template_fingerprint=runtime.template.fingerprint,
             architecture=runtime.model.architecture,
             layers=runtime.model.layers,
             hidden_size=runtime.model.width,
             vocab_size=runtime.vocabulary,
+            opening_tokens=runtime.tokenizer.opening,
+            reasons=runtime.template.reasons,
+            tool_style=runtime.tool_template.style.name,
             quant=self._quant,
             file_bytes=self._file_bytes,
             weight_bytes=program.weight_bytes,
@@ -118,7 +123,10 @@ class Loader:
             self._host.send(self.loaded())
             while True:
                 match self._host.receive():
-                    case protocol.Fork(slot), descriptors:
+                    case protocol.Fork(slot, constraints), descriptors:
+                        if constraints:
+                            with suppress(RejectedInput):  # the call that needs it will hear why
+                                self._runtime.grammar_vocabulary  # noqa: B018  (it is made once, for every later actor)
                         self._host.send(self._fork(slot, descriptors))
                     case protocol.Reap(pid), _:
                         self._host.send(protocol.Reaped(self._reap(pid)))

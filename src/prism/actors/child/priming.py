@@ -12,6 +12,7 @@ from prism.errors import ContextOverflow
 from prism.generation.cache import TokenCache
 from prism.generation.runtime import Runtime
 from prism.generation.turn import Generator
+from prism.messages import Prompt
 from prism.replies import Event
 
 
@@ -27,7 +28,7 @@ class _Alone:
     def reserve(self, blocks: int) -> bool:
         return True
 
-    def emit(self, event: Event, tokens: int) -> None:
+    def emit(self, events: list[Event], prompt_tokens: int, tokens: int) -> None:
         """Nothing is generated."""
 
     def bounded(self) -> AbstractContextManager[None]:
@@ -41,7 +42,7 @@ def prime(runtime: Runtime, cache: TokenCache, system: str, leases: Leases, keep
     def work() -> None:
         with os.fdopen(sink, "wb") as out:
             control = _Alone(leases)
-            tokens = Generator(runtime, cache, control).lead_in([{"role": "system", "content": system}], "user")
+            tokens = Generator(runtime, cache, control).lead_in(Prompt([{"role": "system", "content": system}]), "user")
             out.write(array("i", [len(tokens), *tokens]))
             if len(tokens) <= runtime.context:
                 runtime.program.attach()

@@ -1,12 +1,14 @@
 """The passes of sampling that touch the whole vocabulary. They leave a summary for each block of logits."""
 
 from functools import reduce
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from prism.kernels.cpu.compiler import Step
 from prism.kernels.cpu.team import Schedule, Task, Team
-from prism.kernels.emit import F32, Value
+from prism.kernels.emit import F32, I32, Value
 from prism.kernels.kernel import Kernel
 from prism.kernels.memory import round_up
 from prism.kernels.operations import Vector
@@ -24,6 +26,16 @@ def _peaks(code: Step) -> None:
         values = [(scores + (block * BLOCK + at)).load(lanes) for at in range(0, BLOCK, lanes)]
         poison = reduce(lambda total, value: value.fma(0, total), values, code.zeros(F32, lanes))  # NaN unless finite
         peaks[block] = reduce(Value.max, values).fold(Value.max) + poison.sum()
+
+
+def _mask(code: Step) -> None:
+    scores, mask, blocks, lanes = code.array(), code.array(I32), code.integer(), code.target.lanes
+    first = code.item * _BLOCKS_IN_AN_ITEM
+    with code.loop(first * (BLOCK // 32), (first + _BLOCKS_IN_AN_ITEM).min(blocks) * (BLOCK // 32)) as word:
+        for at in range(0, 32, lanes):
+            bits = mask[word].shifted_down(at) & code.constant(I32, [1 << lane for lane in range(lanes)])
+            place = scores + (word * 32 + at)
+            place.store(place.load(lanes).where(bits.differs(0), LOWEST))
 
 
 def _weigh(code: Step) -> None:
@@ -49,16 +61,23 @@ class Scores:
         self.values = np.full(blocks * BLOCK, LOWEST, np.float32)
         self._team, self._weights = team, np.empty_like(self.values)
         self._peaks, self._masses, self._settings = (np.empty(count, np.float32) for count in (blocks, blocks, 2))
+        self._mask = np.zeros(blocks * BLOCK // 8, np.uint8)
 
-        def schedule(kernel: Kernel, *arrays: Vector) -> Schedule:
+        def schedule(kernel: Kernel, *arrays: NDArray[Any]) -> Schedule:
             arguments = [*(array.ctypes.data for array in arrays), blocks]
             return Schedule(team.compiler, [Task(kernel, arguments, -(-blocks // _BLOCKS_IN_AN_ITEM))])
 
+        self._apply_mask = schedule(Kernel(_mask), self.values, self._mask)
         self._find_peaks = schedule(Kernel(_peaks), self.values, self._peaks)
         self._find_weights = schedule(Kernel(_weigh), self.values, self._settings, self._weights, self._masses)
 
     def _run(self, schedule: Schedule, pace: Pace) -> None:
         self._team.run(schedule, (lambda: min(1, pace())) if self._alone else pace)
+
+    def keep(self, mask: bytes, pace: Pace) -> None:
+        """Rule out each token whose bit is clear."""
+        self._mask[: len(mask)] = np.frombuffer(mask, np.uint8)[: len(self._mask)]
+        self._run(self._apply_mask, pace)
 
     def peaks(self, pace: Pace) -> Vector:
         """Each block's highest score, or NaN if it holds one that is not finite."""

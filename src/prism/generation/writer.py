@@ -1,0 +1,94 @@
+"""Write one reply, a token for each set of logits."""
+
+from numpy.random import default_rng
+
+from prism.generation.constraints import constraint_for
+from prism.generation.control import Control
+from prism.generation.reader import ReplyReader
+from prism.generation.runtime import Runtime
+from prism.generation.sampler import Sampler
+from prism.generation.steering import Steering
+from prism.kernels.operations import Vector
+from prism.options import Options
+from prism.replies import Event, FinishReason, Token
+from prism.schemas import functions
+from prism.text.reasoning import ReasoningSplitter
+
+_TAIL = 32  # tokens at the end of a prompt made by hand, in which to look for a reasoning marker
+
+
+class ReplyWriter:
+    """Construction refuses the options that this model cannot honour."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        control: Control,
+        options: Options,
+        random_state: tuple[int, int],
+        prompt: list[int],
+        rendered: str | None,
+    ) -> None:
+        """`rendered` is the chat prompt, or None for a raw one."""
+        tokenizer, template = runtime.tokenizer, runtime.tool_template if options.tools else runtime.template
+        self._tokenizer, self._control, self._options = tokenizer, control, options
+        self.context, self._prompt_tokens = list(prompt), len(prompt)
+        self._end = min(
+            runtime.context, len(prompt) + (runtime.context if options.max_tokens is None else options.max_tokens)
+        )
+        self._ended = False  # by the model
+        runtime.check_ids(options.logit_bias, "logit_bias")
+        self._sampler = Sampler(
+            runtime.scores, options, default_rng(random_state), control.pace, tokenizer.suppressed, options.logit_bias
+        )
+        constraint = calls = None
+        if options.is_constrained:
+            constraint = constraint_for(options, tokenizer, runtime.grammar_vocabulary, template.style)
+        if options.tools:
+            single = not options.parallel_tool_calls or options.forced_tool is not None
+            calls = template.style(
+                functions(options.tools), single=single, leading=options.has_format, guided=bool(constraint)
+            )
+        budget = None if options.think is None or options.think is True else int(options.think)
+        starts_text = rendered is not None
+        if options.parse and rendered is None:
+            rendered = tokenizer.decode(prompt[-_TAIL:])
+            starts_text = rendered.endswith("\n") or tokenizer.tokens[prompt[-1]] in tokenizer.marker_ids
+        splitter = ReasoningSplitter(rendered, template.markers, reasons=template.reasons and budget != 0)
+        self.reader = ReplyReader(
+            tokenizer, splitter, calls, options.stop, constrained=bool(constraint), starts_text=starts_text
+        )
+        self._steering = Steering(tokenizer, self.reader, constraint, budget)
+
+    def _described(self, token: int, logits: Vector) -> Token:
+        piece = self._tokenizer.piece
+        if self._options.logprobs is None:
+            return Token(token, piece(token))
+        (_, logprob), *top = self._sampler.logprobs(logits, token, self._options.logprobs)
+        return Token(token, piece(token), logprob, [Token(other, piece(other), value) for other, value in top])
+
+    def _emit(self, events: list[Event]) -> None:
+        self._control.emit(events, self._prompt_tokens, len(self.context) - self._prompt_tokens)
+
+    def write(self, logits: Vector) -> bool:
+        """Add the token that follows `context`, and say whether another is wanted."""
+        options, steering = self._options, self._steering
+        if len(self.context) >= self._end:
+            return False
+        if (token := steering.forced()) is None:
+            token = steering.chose(self._sampler.choose(logits, self.context, steering.allowed()))
+        if token in self._tokenizer.end_tokens and not options.ignore_eos:
+            self._ended = True
+            return False
+        described = [self._described(token, logits)] if options.tokens or options.logprobs is not None else []
+        self.context.append(token)
+        self._emit([*described, *self.reader.feed(token)])
+        self._ended = steering.is_complete
+        return len(self.context) < self._end and not self.reader.stopped and not self._ended
+
+    def finish(self) -> FinishReason:
+        reader = self.reader
+        if not reader.stopped:
+            self._emit(reader.feed(None, cut=not self._ended))
+        cut = not self._ended and not reader.stopped
+        return "tool_calls" if reader.ends_with_calls(cut=cut) else "length" if cut else "stop"
