@@ -1,0 +1,60 @@
+"""Health, metrics and the live view."""
+
+from msgspec.structs import asdict, replace
+from prometheus_client.exposition import choose_encoder
+
+from prism.serve.call import Call
+from prism.serve.overview import Health, Overview, SessionRow
+from prism.serve.refusals import RETRY_SOON, fault_cause
+from prism.serve.service import VERSION, Service
+
+
+def _health(service: Service) -> Health:
+    uptime = service.metrics.uptime
+    if (status := service.status()) is None:
+        return Health("loading", VERSION, "cpu", False, uptime)
+    able, on_gpu = status.problem is None, service.backend.info.device == "cuda"
+    return Health("ok" if able else "degraded", VERSION, "gpu" if on_gpu else "cpu", able, uptime)
+
+
+async def live(call: Call) -> Health:
+    """200 as long as the server answers."""
+    return _health(call.service)
+
+
+async def ready(call: Call) -> Health | None:
+    """200 when requests can be served, and otherwise 503 with the same body."""
+    if (health := _health(call.service)).status == "ok":
+        return health
+    await call.respond(health, 503, RETRY_SOON)
+    return None
+
+
+async def metrics(call: Call) -> None:
+    """Metrics for Prometheus."""
+    await call.service.refresh()
+    encode, content_type = choose_encoder("text/plain")
+    await call.respond(encode(call.service.metrics.registry), headers={"content-type": content_type})
+
+
+async def overview(call: Call) -> Overview:
+    """Each session's state and the server's totals, as `prism top` shows them."""
+    await call.service.refresh()
+    info, status, counts = call.backend.info, call.backend.status(), call.service.metrics
+    return Overview(
+        health=_health(call.service),
+        model=call.service.model_name,
+        threads=info.threads,
+        context=info.context,
+        max_sessions=info.max_sessions,
+        memory=info.memory,
+        memory_used=status.memory_used,
+        queued=status.queued,
+        requests=counts.successful + counts.failed,
+        failed=counts.failed,
+        generated_tokens=counts.generated_tokens,
+        faults=counts.faults,
+        sessions=[
+            replace(SessionRow(**asdict(one)), fault=one.fault and fault_cause(one.fault)) for one in status.sessions
+        ],
+    )

@@ -1,0 +1,38 @@
+import os
+import re
+import signal
+import subprocess
+
+import httpx
+import pexpect
+
+from tests.support.server import PRISM, serving
+
+
+def test_it_follows_a_server_through_work_a_fault_and_its_end(slow):
+    with serving(slow, "--api-key", "k", "--served-model-name", "[red]a\x1b[2J") as server:
+        arguments = ["top", server.url.removeprefix("http://") + "/v1", "--interval", "0.2"]
+        refused = subprocess.run([PRISM, *arguments], capture_output=True, text=True, check=False)
+        assert refused.returncode == 2 and "API key" in refused.stderr
+        arguments += ["--api-key", "k"]
+        terminal = pexpect.spawn(PRISM, arguments, env=os.environ | {"TERM": "xterm"}, encoding="utf-8", timeout=20)
+        try:
+            terminal.expect("0 of 64 sessions busy")
+            request = {"json": {"prompt": "a", "max_tokens": 30_000}, "headers": {"authorization": "Bearer k"}}
+            with httpx.stream("POST", f"{server.url}/stream/generate", trust_env=False, **request):
+                terminal.expect("1 of 64 sessions busy")
+                once = subprocess.run([PRISM, *arguments], capture_output=True, text=True, check=True).stdout
+                assert once.startswith("[red]a␛[2J  ok")
+                pid, rate, tokens = re.search(
+                    r"1 +running +(\d+) +([\d.]+) +([\d,]+) \(\d+%\) +[\d.]+ MiB", once
+                ).groups()
+                assert float(rate) > 0 and tokens != "0"
+                os.kill(int(pid), signal.SIGKILL)
+                terminal.expect("faults: 1 killed")
+            server.process.terminate()
+            terminal.expect("does not answer")
+            terminal.sendintr()
+            terminal.expect(pexpect.EOF)
+        finally:
+            terminal.close(force=True)
+        assert terminal.exitstatus == 130
