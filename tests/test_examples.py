@@ -1,11 +1,14 @@
 import asyncio
 import json
 import os
+import re
 import signal
+from pathlib import Path
 
 import httpx
 import uvicorn
 
+import prism
 from examples.fastapi_service import app
 from tests.support.processes import eventually
 
@@ -31,3 +34,15 @@ async def test_the_fastapi_service(slow, monkeypatch):
     finally:
         server.should_exit = True
         await serving
+
+
+async def test_the_examples_on_agents(smollm):
+    names = {"__name__": __name__}
+    for block in re.findall(r"(?s)```python\n(.*?)```", (Path(__file__).parents[1] / "docs/agents.md").read_text()):
+        exec(block, names)
+    async with prism.Supervisor(smollm) as supervisor, supervisor.session() as session:
+        assert await names["ask"](session, "What is the weather in Oslo?")
+        assert [message["role"] for message in session.history[:4]] == ["user", "assistant", "tool", "assistant"]
+        assert session.history[2]["content"] == "It is raining in Oslo."
+        person = await names["extract"](supervisor, "Ada Lovelace died at the age of 36.")
+        assert person == names["Person"]("Ada Lovelace", 36)

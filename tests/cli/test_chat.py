@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import signal
@@ -9,7 +10,7 @@ import numpy as np
 import pexpect
 import pytest
 
-from tests.support.tiny import Tiny, scripted
+from tests.support.tiny import END_THINK, THINK, Tiny, scripted
 
 PRISM = str(Path(sys.executable).with_name("prism"))
 
@@ -100,3 +101,27 @@ def test_escape_codes_do_not_reach_the_terminal(terminal, tmp_path):
     child = terminal(scripted(["\x1b]0;title\x07", "\u009b2J end"]).write(tmp_path / "model.gguf"))
     child.sendline("Hi")
     child.expect_exact("␛]0;title␇\ufffd2J end")
+
+
+def test_markdown_is_rendered_on_a_terminal_and_left_alone_in_a_pipe(terminal, tmp_path):
+    pieces = ["Some **bo", "ld** <b>x</b> &#x9b;&#27;[2J\n", "\n- one\n", "\n[a](http://b.test)"]
+    path = scripted([THINK, "Hm.", END_THINK, *pieces]).write(tmp_path / "model.gguf")
+    piped = chat(path, "--prompt", "Hi", "--think")
+    assert piped.stdout == f"{''.join(pieces)}\n".encode() and piped.stderr.startswith(b"Hm.")
+    child = terminal(path)
+    child.sendline("Hi")
+    child.expect("tokens/s")
+    assert "\x1b[2mHm." in child.before and "Some \x1b[1mbold\x1b[0m <b>x</b>" in child.before
+    assert "•" in child.before and "http://b.test" in child.before
+    assert not any(code in child.before for code in ("\x1b[2J", "\x9b", "\x1b]"))
+
+
+def test_think_and_schema(tmp_path):
+    path, schema = scripted([THINK, "a", "b", END_THINK, "c"]).write(tmp_path / "model.gguf"), tmp_path / "schema.json"
+    schema.write_text('\n{"const":\n"å"}\n', encoding="utf-8-sig", newline="\r\n")
+    result = chat(path, "--prompt", "Hi", "--think", 2, "--schema", schema)
+    assert (json.loads(result.stdout), result.stderr.split()[0]) == ("å", b"a")
+    schema.write_text("{\n,}")
+    for arguments, words in ((["--schema", schema], b"line 2"), (["--think", "hard"], b"hard")):
+        result = chat(path, "--prompt", "Hi", *arguments)
+        assert result.returncode == 2 and words in result.stderr

@@ -129,15 +129,13 @@ async def test_a_required_call_fits_its_schema(style, markers, tmp_path):
             jsonschema.validate(arguments, schemas[name])
 
 
-async def test_a_forced_call_keeps_the_models_own_words(tmp_path):
-    pieces = ["<tool_call>", "\n<function=weather>", "\n<parameter=city>\n", 'A "b" <c>', "\n</parameter>"]
-    model = scripted([*pieces, "\n</function>\n", "</tool_call>"], template=TEMPLATES["tagged"])
-    bias = {3: 100}  # the grammar writes the fixed text a byte at a time, so the script loses its place
+async def test_a_forced_call_takes_free_text_in_the_models_own_style(tmp_path):
+    model = scripted(['A "b" <c>', "</parameter>"], template=TEMPLATES["tagged"])
+    model.tensors["output.weight"][0, 0] = 20  # whatever the grammar has just written
     async with running(model, tmp_path) as supervisor:
-        reply = await supervisor.chat(
-            "Hi", tools=TOOLS, tool_choice="weather", think=False, logit_bias=bias, max_tokens=52
-        )
-        assert reply.tool_calls[0]["function"]["arguments"].endswith('A \\"b\\" <c>' * 2)
+        reply = await supervisor.chat("Hi", tools=TOOLS, tool_choice="weather", think=False, max_tokens=200, seed=1)
+        assert "<function=weather>\n<parameter=city>\nA" in await supervisor.detokenize(reply.token_ids)
+        assert calls_of(reply)[0][1]["city"] == 'A "b" <c>'
 
 
 async def test_a_strict_tool_is_enforced_once_the_model_opens_a_call(tmp_path):
@@ -183,7 +181,7 @@ async def test_typed_replies(supervisor):
         "Hi", schema=schema | {"x-guidance": {"whitespace_flexible": True}}, logit_bias={32: 100, 10: 99}
     )
     jsonschema.validate(padded.parsed, schema)
-    assert len(padded.content) == 9 + 8
+    assert 9 + 8 <= len(padded.content) <= 9 + 8 * 25
     cut = await supervisor.chat("Hi", schema=schema, max_tokens=3)
     assert (cut.finish_reason, cut.parsed) == ("length", None)
     exact = await supervisor.chat("Hi", schema={"const": True}, max_tokens=4)

@@ -1,6 +1,7 @@
 """Show one streamed reply: the content on stdout, and everything else on stderr."""
 
 import sys
+from contextlib import ExitStack
 
 from prism.actors.stream import Stream
 from prism.cli.terminal import harmless, note, stderr
@@ -16,18 +17,31 @@ def _summary(reply: Reply) -> str:
     )
 
 
-async def show(events: Stream) -> None:
+async def show(events: Stream, *, markdown: bool) -> None:
+    """`markdown` applies on a terminal. A pipe gets the content as it is."""
     on_terminal, thinking, last = sys.stdout.isatty(), False, "\n"
+
+    def write_plainly(text: str) -> None:
+        nonlocal last
+        print(harmless(last := text) if on_terminal else (last := text), end="", flush=True)
+
+    if markdown := markdown and on_terminal:
+        from prism.cli.markdown import rendering_markdown  # a pipe need not wait for these imports
+
     try:
-        async for event in events:
-            if not isinstance(event, TextDelta | ReasoningDelta):
-                continue
-            if thinking and isinstance(event, TextDelta):
-                stderr.print("\n")
-            if thinking := not isinstance(event, TextDelta):
-                stderr.print(harmless(event.text), style="dim", end="")
-            else:
-                print(harmless(last := event.text) if on_terminal else (last := event.text), end="", flush=True)
+        with ExitStack() as stack:
+            write = None
+            async for event in events:
+                if isinstance(event, ReasoningDelta):
+                    thinking = True
+                    stderr.print(harmless(event.text), style="dim", end="")
+                elif isinstance(event, TextDelta):
+                    if thinking:
+                        stderr.print("\n")
+                    if write is None:
+                        write = stack.enter_context(rendering_markdown()) if markdown else write_plainly
+                    thinking = False
+                    write(event.text)
     finally:
         if thinking:
             stderr.print()

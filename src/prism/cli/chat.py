@@ -1,9 +1,11 @@
 """`prism chat`"""
 
 import io
+import json
 import re
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Annotated
 
 import anyio
@@ -18,6 +20,7 @@ from prism.errors import RejectedInput
 from prism.options import CallOptions, Sampling, resolve
 
 Text = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
+Think = Annotated[list[str] | None, Parameter(consume_multiple=(0, 1))]
 
 
 def _piped_prompt() -> str:
@@ -30,6 +33,33 @@ def _piped_prompt() -> str:
     return re.sub(r"\A\s*\n", "", text).rstrip()  # the first line keeps its indentation
 
 
+def _think(words: list[str] | None) -> bool | int | None:
+    match [word.lower() for word in words] if words is not None else None:
+        case None:
+            return None
+        case [] | ["on" | "true"]:
+            return True
+        case ["off" | "false"]:
+            return False
+        case [number] if re.fullmatch("[0-9]{1,10}", number):
+            return int(number)
+    raise RejectedInput(f"--think takes on, off or a number of tokens, not {' '.join(words or ())!r}")
+
+
+def _read_schema(path: Path) -> object:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_REQUEST_BYTES + 1)
+        if len(data) > MAX_REQUEST_BYTES:
+            raise ValueError(f"it is over {MAX_REQUEST_BYTES} bytes")
+        schema = json.loads(data)  # from bytes, it takes a BOM and UTF-16 too
+    except (OSError, ValueError, RecursionError) as error:
+        raise RejectedInput(f"the schema {path} cannot be read as JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise RejectedInput(f"the schema {path} is not a JSON object")
+    return schema
+
+
 def chat(
     model: str,
     *,
@@ -39,6 +69,8 @@ def chat(
     max_tokens: int | None = None,
     seed: int | None = None,
     timeout: float | None = None,
+    think: Think = None,
+    schema: Path | None = None,
     resources: Resources = Resources(),  # noqa: B008  (it is frozen)
 ) -> None:
     """Chat with a model. With --prompt or piped input, write one answer to stdout and exit.
@@ -59,8 +91,13 @@ def chat(
         The same seed gives the same replies.
     timeout
         The most seconds for a reply.
+    think
+        Reasoning: on, off, or the most tokens for it. By default, as the model's template has it.
+    schema
+        A file with a JSON Schema that every reply must follow.
     """
-    options = CallOptions(temperature=temperature, max_tokens=max_tokens, timeout=timeout)
+    options = CallOptions(temperature=temperature, max_tokens=max_tokens, timeout=timeout, think=_think(think))
+    options["schema"] = schema and _read_schema(schema)
     resolve({**options, "seed": seed}, Sampling())  # a mistake should not have to wait for the model
     if prompt is None and sys.stdin.isatty():
         with start_blocking_portal() as portal, ExitStack() as stack:
@@ -76,6 +113,6 @@ def chat(
             supervisor.session(system=system, seed=seed) as session,
             session.stream(question, **options) as events,
         ):
-            await show(events)
+            await show(events, markdown=schema is None)
 
     return anyio.run(answer)

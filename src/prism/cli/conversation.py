@@ -49,7 +49,7 @@ class Conversation:
     async def _answer(self, text: str) -> None:
         self._stream = None
         async with self._session.stream(text, **self._options) as self._stream:
-            await show(self._stream)
+            await show(self._stream, markdown=self._options.get("schema") is None)
 
     def _say(self, text: str) -> None:
         answering = self._portal.start_task_soon(self._answer, text)

@@ -4,6 +4,7 @@ from collections import deque
 
 from prism.generation.constraints import Constraint
 from prism.generation.reader import ReplyReader
+from prism.kernels.operations import Vector
 from prism.text.tokenizer import Tokenizer
 
 
@@ -29,8 +30,11 @@ class Steering:
         self._forced += self._tokenizer.encode_marked(text, continuing=True)
         self._owes_gap = False
 
-    def forced(self) -> int | None:
-        """The next token, if it is not the model's to choose."""
+    def forced(self, logits: Vector) -> int | None:
+        """The next token, if it is not the sampler's to choose."""
+        opener, self._opener = self._opener, []
+        if opener and logits.argmax() == opener[0]:  # not merely because the constraint rules out what it would say
+            self._forced += opener
         is_spent = self._budget is not None and self._reader.reasoning_tokens >= self._budget
         if not self._forced and self._splitter.is_reasoning and is_spent:
             self._force(self._markers.ending)
@@ -40,17 +44,10 @@ class Steering:
 
     def allowed(self) -> bytes | None:
         """A bit for each token, or None for all."""
-        if not self._constraint or self._splitter.is_reasoning:
-            return None
-        if not self._opener:
-            return self._constraint.allowed()
-        mask = bytearray(self._constraint.allowed())
-        mask[self._opener[0] // 8] |= 1 << self._opener[0] % 8
-        return bytes(mask)
+        return self._constraint.allowed() if self._constraint and not self._splitter.is_reasoning else None
 
     def chose(self, token: int) -> int:
         """Take the model's choice, and give the token to use."""
-        opener, self._opener = self._opener, []
         if not self._constraint:
             return token
         if self._splitter.is_reasoning:
@@ -58,8 +55,6 @@ class Steering:
             if token in self._tokenizer.end_tokens:  # the answer is still owed
                 self._force(self._markers.ending)
                 return self._forced.popleft()
-        elif opener[:1] == [token]:
-            self._forced += opener[1:]
         else:
             self._reader.begin_answer()
             self._constraint.advance(token)

@@ -75,7 +75,7 @@ class ReplyWriter:
         options, steering = self._options, self._steering
         if len(self.context) >= self._end:
             return False
-        if (token := steering.forced()) is None:
+        if (token := steering.forced(logits)) is None:
             token = steering.chose(self._sampler.choose(logits, self.context, steering.allowed()))
         if token in self._tokenizer.end_tokens and not options.ignore_eos:
             self._ended = True

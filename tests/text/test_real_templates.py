@@ -1,0 +1,112 @@
+"""Each family's public template, as llama.cpp's source has it, against transformers and through the reply parser."""
+
+import copy
+import json
+
+import pytest
+
+from bench import llama_cpp
+from prism import Stats
+from prism.messages import Prompt
+from prism.replies import joined
+from prism.schemas import functions, tools_text
+from prism.text.reasoning import ReasoningSplitter
+from prism.text.template import ChatTemplate
+from tests.support.tools import TOOLS
+from tests.text.test_tokenizer import tokenizer_of
+
+pytestmark = pytest.mark.slow
+
+FAMILIES = {
+    "Qwen-Qwen3-0.6B": ("qwen2", "json"),
+    "Qwen-Qwen2.5-7B-Instruct": ("qwen2", "json"),
+    "Qwen-QwQ-32B": ("qwen2", "json"),
+    "NousResearch-Hermes-3-Llama-3.1-8B-tool_use": ("llama-bpe", "json"),
+    "Qwen3.5-4B": ("qwen35", "tagged"),
+    "Qwen3-Coder": ("qwen2", "tagged"),
+    "meta-llama-Llama-3.1-8B-Instruct": ("llama-bpe", "llama"),
+    "google-gemma-4-31B-it": ("gemma-4", "gemma"),
+}
+ARGUMENTS = {"text": 'Tromsø\n"north"', "force": True, "tags": ["a", 1], "meta": {"k": {"n": 1.5}}}
+
+
+def conversation(text):
+    call = {
+        "id": "call_1",
+        "type": "function",
+        "function": {"name": "save", "arguments": json.dumps(ARGUMENTS | {"text": text})},
+    }
+    return [
+        {"role": "system", "content": f"Be brief. {text}"},
+        {"role": "user", "content": f"Hello {text}"},
+        {"role": "assistant", "content": f"Hi {text}", "reasoning_content": f"Greet {text}"},
+        {"role": "user", "content": "Note it."},
+        {"role": "assistant", "content": "", "reasoning_content": f"Use the tool {text}", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call_1", "content": f"Saved {text}"},
+    ]
+
+
+def tools_saying(text):
+    tools = json.loads(tools_text(TOOLS))
+    tools[0]["function"]["description"] += text
+    # Hermes's template fails on an array or an object whose contents have no type.
+    tools[1]["function"]["parameters"]["properties"] |= {
+        "tags": {"type": "array", "items": {"type": "string"}},
+        "meta": {"type": "object"},
+    }
+    return tools
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request):
+    vocabulary, style = FAMILIES[request.param]
+    source = (llama_cpp.source() / f"models/templates/{request.param}.jinja").read_text()
+    tokenizer = tokenizer_of(llama_cpp.source() / f"models/ggml-vocab-{vocabulary}.gguf")
+    template = ChatTemplate(source, tokenizer)
+    assert template.style.name == style
+    return source, tokenizer, template
+
+
+def test_rendering_is_that_of_transformers(family):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    source, tokenizer, template = family
+    tools, messages = tools_saying(" 1 < 2."), conversation(ARGUMENTS["text"])
+    theirs = copy.deepcopy(messages)
+    theirs[4]["tool_calls"][0]["function"]["arguments"] = ARGUMENTS
+    ends = {"bos_token": tokenizer.tokens[tokenizer.start], "eos_token": tokenizer.tokens[tokenizer.end]}
+    for length in (2, 4, 6):
+        for think in (None, *(True, False) * template.reasons):
+            switch = {} if think is None else {"enable_thinking": think}
+            (expected,), _ = render_jinja_template(
+                [theirs[:length]], tools, chat_template=source, add_generation_prompt=True, **ends, **switch
+            )
+            rendered = template.render(Prompt(messages[:length], tools=json.dumps(tools), think=think))
+            assert tokenizer.encode_marked(rendered) == tokenizer.encode_marked(expected)
+
+
+def test_marker_text_anywhere_adds_no_marker(family):
+    _, tokenizer, template = family
+    hostile, counts = " ".join([*list(tokenizer.marker_ids)[:40], "</think>"]), []
+    for text in ("plain", hostile):
+        ids = tokenizer.encode_marked(template.render(Prompt(conversation(text), tools=json.dumps(tools_saying(text)))))
+        counts.append([token for token in ids if tokenizer.tokens[token] in tokenizer.marker_ids])
+    assert counts[0] == counts[1]
+
+
+def test_a_call_as_the_template_writes_it_is_read_back(family):
+    _, tokenizer, template = family
+    messages, tools = conversation(ARGUMENTS["text"]), json.dumps(tools_saying(""))
+    think = template.reasons or None
+    before, after = (template.render(Prompt(messages[:length], tools=tools, think=think)) for length in (4, 6))
+    heading = (
+        "<|turn>model\n"
+        if template.style.name == "gemma"
+        else before[before.rindex("assistant") :].partition("<think>")[0]
+    )
+    output = tokenizer.markers.unescape(after[before.rindex(heading) + len(heading) :])
+    output = output[: min(output.find(end) % len(output) for end in ("<|im_end|>", "<|eot_id|>", "<|tool_response>"))]
+    reasoning, content = ReasoningSplitter("", template.markers).feed(output, last=True)
+    reply = joined(template.style(functions(tools)).feed(content, last=True), [], "stop", Stats())
+    assert reasoning in ("", messages[4]["reasoning_content"]) and reply.content == ""
+    assert [json.loads(call["function"]["arguments"]) for call in reply.tool_calls] == [ARGUMENTS]
