@@ -13,12 +13,13 @@ import anyio
 import msgspec
 import psutil
 import pytest
+from gguf import TokenType
 
 import prism
 from prism.embed.engine import Engine
 from prism.embed.settings import Settings, load_options
 from tests.support.processes import cpu_seconds, is_gone, wait_until
-from tests.support.tiny import CHATML, END_THINK, START, THINK, scripted
+from tests.support.tiny import CHATML, END_THINK, MARKERS, START, THINK, TYPES, Tiny, scripted
 
 REFUSED = "mmap=on prefill_chunk=64 mtp=1 mtp_from=a/b mtp_fixed=yes draft=a/b draft_tokens=3 stream=true gpu_exact=1"
 REFUSED += " cache_budget_gb=1 resident_mb=0 prefetch_mb=1 expert_cache_mb=1 flash_mbps=1 gpu_moe=on coreml_units=ane"
@@ -89,6 +90,25 @@ async def test_a_conversation_is_what_a_session_would_have(engine, supervisor):
     assert engine.extend("\n two").content == expected.content and engine.stats.prompt_tokens == 5
     info = engine.info
     assert (info.family, info.model_type, info.layers, info.threads, info.device) == ("Qwen", "qwen3", 2, 2, "cpu")
+
+
+def test_extending_adds_no_space_in_sentencepiece(tmp_path):
+    tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), *MARKERS, "\u2581"]
+    model = Tiny(tokens=tokens, types=[TokenType.BYTE] * 256 + TYPES[256:])
+    model.metadata |= {"tokenizer.ggml.model": "llama", "tokenizer.ggml.bos_token_id": START}
+    with Engine(model.write(tmp_path / "m.gguf")) as engine:
+        engine.set("max_tokens", 0)
+        assert [engine.extend(text).stats.context_tokens for text in ("ab", "cd", " e")] == [4, 6, 8]
+
+
+def test_a_template_that_takes_no_system_prompt_refuses_only_a_chosen_one(tmp_path):
+    template = "{{ raise_exception('no system role') if messages[0].role == 'system' }}{{ messages[0].content }}"
+    with Engine(Tiny(template=template).write(tmp_path / "m.gguf")) as engine:
+        engine.set("system", "Be brief.")
+        with pytest.raises(prism.RejectedInput, match="no system role"):
+            engine.send("Hi")
+        engine.set("system", None)
+        assert engine.send("Hi", lambda *_: True).stats.prompt_tokens == 2
 
 
 def test_the_built_in_system_prompt_and_thinking_shape_the_turn(tmp_path):

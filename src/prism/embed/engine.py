@@ -29,7 +29,7 @@ class ConversationFull(ContextOverflow):
 
 def _shared_end(one: list[int], other: list[int]) -> list[int]:
     pairs = enumerate(zip(reversed(one), reversed(other), strict=False))
-    return one[len(one) - next((length for length, (mine, theirs) in pairs if mine != theirs), 0) :]
+    return one[len(one) - next((length for length, (mine, theirs) in pairs if mine != theirs), len(one)) :]
 
 
 class Engine:
@@ -145,13 +145,19 @@ class Engine:
             self._tokens = []
 
     async def _chat_tokens(self, text: str) -> list[int]:
-        turn, think = [{"role": "user", "content": text}], self._settings.think and self._supervisor.info.reasons
+        tokenize, turn = self._supervisor.tokenize, [{"role": "user", "content": text}]
+        think = self._settings.think and self._supervisor.info.reasons
         if not self._tokens:
-            return await self._supervisor.tokenize(with_system(self._settings.system_prompt(), turn), think=think)
+            try:
+                return await tokenize(with_system(self._settings.system_prompt(), turn), think=think)
+            except RejectedInput:
+                if self._settings.system is not None:
+                    raise
+                return await tokenize(turn, think=think)  # some templates take no system prompt
         # What the template puts after a reply is what two conversations share that differ only in that reply.
         ask = {"role": "user", "content": "?"}
         talks = ([ask, {"role": "assistant", "content": reply}, *turn] for reply in "a0")
-        return _shared_end(*[await self._supervisor.tokenize(talk, think=think) for talk in talks])
+        return _shared_end(*[await tokenize(talk, think=think) for talk in talks])
 
     async def _raw_tokens(self, text: str) -> list[int]:
         if not text:

@@ -94,7 +94,7 @@ class Exports:
 
     def devices(self) -> Any:
         """From a process of its own, which keeps LLVM and the GPU's driver out of the host."""
-        command = [sys.executable, "-P", "-c", "from prism.cli.devices import devices; devices()"]
+        command = [sys.executable, "-P", "-E", "-c", "from prism.cli.devices import devices; devices()"]
         return self._owned(subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout)
 
     def download(self, spec: Any, cache_dir: Any, progress: Any, user: Any) -> Any:
