@@ -92,13 +92,18 @@ async def test_a_conversation_is_what_a_session_would_have(engine, supervisor):
     assert (info.family, info.model_type, info.layers, info.threads, info.device) == ("Qwen", "qwen3", 2, 2, "cpu")
 
 
-def test_extending_adds_no_space_in_sentencepiece(tmp_path):
-    tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), *MARKERS, "\u2581"]
+def test_extending_adds_and_drops_no_space_in_sentencepiece(tmp_path):
+    tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), *MARKERS[:2], "<a>", "<b>", "\u2581"]
     model = Tiny(tokens=tokens, types=[TokenType.BYTE] * 256 + TYPES[256:])
     model.metadata |= {"tokenizer.ggml.model": "llama", "tokenizer.ggml.bos_token_id": START}
+    for name, tensor in model.tensors.items():
+        tensor[:] = "norm" in name or "embd" in name
+    model.tensors["output.weight"][-1] = 1  # it says only spaces
     with Engine(model.write(tmp_path / "m.gguf")) as engine:
         engine.set("max_tokens", 0)
         assert [engine.extend(text).stats.context_tokens for text in ("ab", "cd", " e")] == [4, 6, 8]
+        engine.set("max_tokens", 4)
+        assert engine.extend(":\n").content == " " * 4
 
 
 def test_a_template_that_takes_no_system_prompt_refuses_only_a_chosen_one(tmp_path):
@@ -125,6 +130,7 @@ def test_the_built_in_system_prompt_and_thinking_shape_the_turn(tmp_path):
         assert engine.stats.prompt_tokens == later - 2 + len(f"<system\n{Settings().system_prompt()}<\n")
         assert engine.send("Hi", lambda *_: True).reasoning == "Hm" and engine.stats.prompt_tokens == later
         assert engine.extend("so").message == reply.message
+        assert engine.extend("<think>").reasoning == ""
         engine.set("think", "0")
         assert engine.send("Hi").content == "€\0" and engine.stats.prompt_tokens == later + 2
 

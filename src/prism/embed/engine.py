@@ -27,6 +27,12 @@ class ConversationFull(ContextOverflow):
         return f"{super().__str__()}; reset the conversation, or send less"
 
 
+def _text(text: object) -> str:
+    if not isinstance(text, str):
+        raise RejectedInput(f"text must be a str, not a {type(text).__name__}")
+    return text
+
+
 def _shared_end(one: list[int], other: list[int]) -> list[int]:
     pairs = enumerate(zip(reversed(one), reversed(other), strict=False))
     return one[len(one) - next((length for length, (mine, theirs) in pairs if mine != theirs), len(one)) :]
@@ -128,11 +134,13 @@ class Engine:
 
     def send(self, text: str, on_token: Listener | None = None) -> Reply:
         """Add a user's turn through the chat template, and the reply to it."""
-        return self._reply(self._chat_tokens, text, on_token)
+        return self._reply(self._chat_tokens, _text(text), on_token, parse=True)
 
     def extend(self, text: str, on_token: Listener | None = None) -> Reply:
         """Append text to the conversation, with no template, and continue it."""
-        return self._reply(self._raw_tokens, text, on_token)
+        # Parsing takes the text for a chat prompt, which could open the reasoning or cost the reply its first space.
+        parse = not _text(text).rstrip().endswith("<think>") and self._supervisor.info.reasons
+        return self._reply(self._raw_tokens, text, on_token, parse=parse)
 
     def cancel(self) -> None:
         """End the running reply, which keeps what was said. This never waits."""
@@ -170,17 +178,20 @@ class Engine:
         return whole[len(lead) :] if whole[: len(lead)] == lead else await tokenize(text)
 
     def _reply(
-        self, tokenize: Callable[[str], Coroutine[Any, Any, list[int]]], text: str, listener: Listener | None
+        self,
+        tokenize: Callable[[str], Coroutine[Any, Any, list[int]]],
+        text: str,
+        listener: Listener | None,
+        *,
+        parse: bool,
     ) -> Reply:
-        if not isinstance(text, str):
-            raise RejectedInput(f"text must be a str, not a {type(text).__name__}")
         with self._exclusive():
             self._turn = Turn()
             prompt = self._tokens + (new := self._backstage.call(tokenize(text)))
             if (room := self._context - len(prompt)) < 0:
                 raise ConversationFull(len(prompt), self._context)
             options = self._settings.sampling(self._replies)
-            options.update(CallOptions(max_tokens=min(room, self._settings.max_tokens), parse=True))
+            options.update(CallOptions(max_tokens=min(room, self._settings.max_tokens), parse=parse))
             reply = self._turn.run(self._backstage, self._session, prompt, options, listener)
             self._tokens, self._replies = prompt + reply.token_ids, self._replies + 1
             self._stats = EngineStats.of(reply.stats, len(new))
