@@ -43,7 +43,7 @@ async def compare(
     name: str, device: str, threads: int | None, prompt: int, generate: int, rounds: int, peer: bool
 ) -> str:
     ours, theirs = [], []
-    async with prism.Supervisor(find_model(name), threads=threads, device=device) as supervisor:
+    async with prism.Supervisor(find_model(name), threads=threads, device=device, speculation="off") as supervisor:
         info = supervisor.info
         for _ in range(rounds):
             if peer:

@@ -17,9 +17,11 @@ T = TypeVar("T")
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_ALTERNATIVES = 20
+MOST_GUESSES = 15
 _TEMPLATE_VARIABLES = {"messages", "tools", "add_generation_prompt", "enable_thinking", "bos_token", "eos_token"}
 
 Device = Literal["cpu", "cuda", "auto"]
+SpeculationMode = Literal["auto", "off", "lookup", "mtp"]
 Quant = Literal["BF16", "Q8_0", "Q4_0", "Q1_0", "Q2_0"]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
@@ -128,6 +130,23 @@ class Options(Sampling, frozen=True):
         if not self.parse and (option := "tools" if self.tools else "think" if self.think else None):
             raise RejectedInput(f"{option} needs a conversation, or `parse=True` for a prompt made by hand", option)
         return prompt
+
+
+class Speculation(msgspec.Struct, frozen=True):
+    """The supervisor's options of these names. `draft` and `mtp_from` are model specs."""
+
+    speculation: SpeculationMode = "off"
+    draft: str | None = None
+    mtp_from: str | None = None
+    draft_tokens: Annotated[int, Meta(ge=1, le=MOST_GUESSES)] | None = None
+    mtp_fixed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.draft and (self.mtp_from or self.speculation != "auto"):
+            raise RejectedInput("draft goes only with speculation='auto', and not with mtp_from", "draft")
+        for name in ("mtp_from", "mtp_fixed"):
+            if getattr(self, name) and self.speculation in ("off", "lookup"):
+                raise RejectedInput(f"{name} cannot be used with speculation={self.speculation!r}", name)
 
 
 def _plain(value: object) -> object:

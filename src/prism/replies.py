@@ -130,6 +130,7 @@ class Info(msgspec.Struct, frozen=True, kw_only=True):
     sampling: Sampling
     device: Literal["cpu", "cuda"]
     kernels: str  # the instruction set, or the GPU's name
+    speculation: list[str]  # where guesses come from: lookup, mtp or draft
     threads: int
     memory: int
     max_sessions: int

@@ -73,6 +73,15 @@ CONFIGS |= {
     | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 96}
     | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
 }
+_ASSISTANT_TEXT = _GEMMA4 | {
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "vocab_size_per_layer_input": 0,
+}
+_ASSISTANT_TEXT |= {"layer_types": ["sliding_attention", "full_attention"], "final_logit_softcapping": None}
+ASSISTANT = {"model_type": "gemma4_assistant", "backbone_hidden_size": 96, "text_config": _ASSISTANT_TEXT}
+"""A drafter for the two Gemma 4 checkpoints."""
 SAVED = Path(__file__).parents[1] / "models/fixtures/saved.json"
 """For each checkpoint, the `config.json` that transformers writes, and the names and shapes of its tensors."""
 
@@ -83,12 +92,26 @@ def _random(random, name, shape):
     return random.randn(*shape) if name.endswith(("bias", "A_log")) else random.uniform(0.4, 1, shape)
 
 
-def write_checkpoint(folder, name, **changes):
+def _prediction_shapes(shapes):
+    """transformers leaves this block out. It is an attention layer, with a projection and three norms."""
+    layer = {
+        key.replace("model.layers.3.", "mtp.layers.0."): shape for key, shape in shapes.items() if ".layers.3." in key
+    }
+    norms = {f"mtp.{name}.weight": [96] for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    return layer | norms | {"mtp.fc.weight": [96, 192]}
+
+
+def write_assistant(folder):
+    return write_checkpoint(folder, "assistant")
+
+
+def write_checkpoint(folder, name, predicts=False, **changes):
     """The older architectures keep `config.json` in the form of transformers 4."""
     folder.mkdir(parents=True, exist_ok=True)
     saved, random = json.loads(SAVED.read_text())[name], np.random.RandomState(0)
     config = (saved["config"] or CONFIGS[name]) | changes
-    tensors = {key: _random(random, key, shape) for key, shape in saved["shapes"].items()}
+    shapes = saved["shapes"] | (_prediction_shapes(saved["shapes"]) if predicts else {})
+    tensors = {key: _random(random, key, shape) for key, shape in shapes.items()}
     tensors = {name: tensor.astype(np.float32).astype(ml_dtypes.bfloat16) for name, tensor in tensors.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     tokenizer = {

@@ -50,7 +50,7 @@ async def _answer(child: Child, kind: type[T], name: str, progress: ProgressCall
     raise message.error() if isinstance(message, Failed) else ModelError(f"{name}: the {child.name} spoke out of turn")
 
 
-async def fetch(load: Load, background: Background, progress: ProgressCallback | None) -> str:
+async def fetch(load: Fetch, background: Background, progress: ProgressCallback | None) -> str:
     """The path of the model's GGUF file. Downloads and conversion start threads, so they get a process of their own."""
     if (
         not load.quant
@@ -58,7 +58,7 @@ async def fetch(load: Load, background: Background, progress: ProgressCallback |
         and not (path := Path(os.path.expanduser(load.model))).is_dir()
     ):
         return str(path.absolute())
-    request = request_frame(Fetch(load.model, load.cache_dir, load.quant))
+    request = request_frame(load)
     child = Child("fetcher", os.environ | _ONE_THREAD, background)
     try:
         await child.channel.send(request)

@@ -17,7 +17,7 @@ import msgspec
 
 from prism.errors import ContextOverflow, ModelError, PrismError, RejectedInput, SessionFault
 from prism.messages import Prompt
-from prism.options import Count, Device, Options, Positive, Quant
+from prism.options import Count, Device, Options, Positive, Quant, Speculation
 from prism.replies import Event, Info, Progress, Reply
 
 T = TypeVar("T")
@@ -29,11 +29,12 @@ MAX_FRAME_BYTES = 64 << 20
 CANCELLED_CALL, PROGRESS, CACHED_TOKENS, GENERATED_TOKENS = range(4)
 PAGE_BYTES = 32
 
-# The table that all actors share is a word for each core, then a ticket and a pid for each actor.
+# The table that all actors share is a word for each core, then a ticket, a pid and a place in the convoy for each
+# actor, then two words for the convoy as a whole.
 MAX_CORES = 1024
 SLOTS = 4096
 MAX_SESSIONS = SLOTS // 2
-TABLE_BYTES = 8 * (MAX_CORES + 2 * SLOTS)
+TABLE_BYTES = 8 * (MAX_CORES + 3 * SLOTS + 2)
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
@@ -64,7 +65,9 @@ class Load(_Message, frozen=True):
     cache_dir: str | None = None
     quant: Quant | None = None
     device: Device = "cpu"
+    guessing: Speculation = Speculation()
     path: str = ""
+    other_path: str = ""  # of the draft, or of the file with the prediction block
     fingerprint: str | None = None
 
 

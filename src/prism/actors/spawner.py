@@ -15,7 +15,7 @@ from prism.actors.links import shared_file
 from prism.actors.loading import Loader, fetch
 from prism.actors.log import log
 from prism.actors.memory import MemoryBudget
-from prism.actors.protocol import Load, Loaded
+from prism.actors.protocol import Fetch, Load, Loaded
 from prism.actors.tasks import Background, Signal
 from prism.errors import ModelError, Overloaded, PrismError
 from prism.replies import ProgressCallback
@@ -47,8 +47,11 @@ class Spawner:
 
     async def open(self, progress: ProgressCallback | None) -> Loaded:
         try:
-            path = await fetch(self._request, self._background, progress)
-            self._request = msgspec.structs.replace(self._request, path=path)
+            request, other_path = self._request, ""
+            path = await fetch(Fetch(request.model, request.cache_dir, request.quant), self._background, progress)
+            if other := request.guessing.draft or request.guessing.mtp_from:
+                other_path = await fetch(Fetch(other, request.cache_dir, None), self._background, progress)
+            self._request = msgspec.structs.replace(request, path=path, other_path=other_path)
             loaded = await self._start_loader()
         except OSError as error:
             raise ModelError(f"{self._request.model}: no process could be started for it: {error}") from error

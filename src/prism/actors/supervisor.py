@@ -19,7 +19,18 @@ from prism.actors.stream import Stream, exchanging, next_news, streaming
 from prism.actors.tasks import Background, Deadline
 from prism.errors import PrismError, RejectedInput
 from prism.messages import Prompt, Turn, as_messages, chat_prompt, raw_prompt, with_system
-from prism.options import CallOptions, Device, PromptOptions, as_quant, check_seed, checked, parse_size, resolve
+from prism.options import (
+    CallOptions,
+    Device,
+    PromptOptions,
+    Speculation,
+    SpeculationMode,
+    as_quant,
+    check_seed,
+    checked,
+    parse_size,
+    resolve,
+)
 from prism.replies import Info, ProgressCallback, Reply, Status
 
 _IDS_AT_ONCE = 1 << 15
@@ -28,6 +39,10 @@ _IDS_AT_ONCE = 1 << 15
 def _text(name: str, value: object) -> None:
     if not isinstance(value, str | None):
         raise RejectedInput(f"{name} must be text, not a {type(value).__name__}")
+
+
+def _spec(model: str | os.PathLike[str] | None) -> str | None:
+    return str(Path(model).expanduser().absolute()) if isinstance(model, os.PathLike) else model
 
 
 class Supervisor:
@@ -50,11 +65,18 @@ class Supervisor:
         cache_dir: str | os.PathLike[str] | None = None,
         quant: str | None = None,
         device: Device = "cpu",
+        speculation: SpeculationMode = "auto",
+        draft: str | os.PathLike[str] | None = None,
+        draft_tokens: int | None = None,
+        mtp_from: str | os.PathLike[str] | None = None,
+        mtp_fixed: bool = False,
         hang_timeout: float = 5.0,
         progress: ProgressCallback | None = None,
     ) -> None:
+        guessing = {"speculation": speculation, "draft_tokens": draft_tokens, "mtp_fixed": mtp_fixed}
         given = {
-            "model": str(Path(model).expanduser().absolute()) if isinstance(model, os.PathLike) else model,
+            "model": _spec(model),
+            "guessing": checked(guessing | {"draft": _spec(draft), "mtp_from": _spec(mtp_from)}, Speculation),
             "threads": threads,
             "context": context,
             "memory": None if memory is None else parse_size(memory),

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 from prism.actors.supervisor import Supervisor
 from prism.cli.terminal import loading
-from prism.options import Device
+from prism.options import Device, SpeculationMode
 
 
 @Parameter(name="*")
@@ -28,6 +28,18 @@ class Resources:
 
     device: Device = "cpu"
     """Where to compute. `auto` takes a GPU if there is one."""
+
+    speculation: SpeculationMode = "auto"
+    """Where to get guesses at later tokens. They change the speed, and never the reply."""
+
+    draft: str | None = None
+    """A smaller model with the same vocabulary, to guess with."""
+
+    draft_tokens: int | None = None
+    """The most guesses in one pass."""
+
+    mtp_from: str | None = None
+    """A model to take the multi-token prediction block from."""
 
     cache_dir: str | None = None
     """Where downloads, converted models and compiled kernels go."""

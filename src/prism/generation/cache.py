@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prism.generation.control import Control
+from prism.generation.drafting import Follower
+from prism.kernels.cpu.program import Passes
 from prism.kernels.memory import Pages
 from prism.kernels.operations import Vector
 from prism.kernels.plan import CACHE_BLOCK, Program, cache_blocks
@@ -17,7 +19,7 @@ from prism.kernels.plan import CACHE_BLOCK, Program, cache_blocks
 _COPIED_AT_ONCE = 4 << 20
 
 
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
 
@@ -29,8 +31,10 @@ def _copy(source: NDArray[np.uint8], target: NDArray[np.uint8], control: Control
 
 
 class TokenCache:
-    def __init__(self, program: Program, most_snapshots: int) -> None:
-        self._program, self._most_snapshots = program, most_snapshots
+    def __init__(self, program: Program, most_snapshots: int, follower: Follower | None = None) -> None:
+        self._program, self._most_snapshots, self._follower = program, most_snapshots, follower
+        self._checked: list[int] = []  # tokens of a tentative pass, of which the first `_confirmed` are the reply's
+        self._confirmed = 0
         self.tokens: list[int] = []
         self.inherited = 0  # leading tokens that the loader computed, in pages shared with every other actor
         self._snapshots: dict[int, NDArray[np.uint8]] = {}  # by the number of tokens, in rising order
@@ -46,6 +50,8 @@ class TokenCache:
             self._snapshots[len(tokens)], data = np.array(data[-state.size :]), data[: -state.size]
         self._program.import_cache(data)
         self.tokens, self.inherited = tokens, len(tokens)
+        if self._follower:
+            self._follower.length = len(tokens)
 
     @property
     def _own_snapshots(self) -> list[int]:
@@ -66,13 +72,28 @@ class TokenCache:
             length, self._state_is_current = max(self._snapshots, default=0), False
             state.release()
         del self.tokens[length:]
+        self._checked = []
+        if self._follower:
+            self._follower.cut(len(self.tokens))
         self.inherited = self.inherited if length >= self.inherited else 0 if state else length
         self._program.forget(len(self.tokens))
 
     def drop(self) -> None:
         self.cut(self.inherited)
 
+    def catch_up(self, control: Control) -> None:
+        """Bring the drafter level, as it must be before its memory is copied."""
+        if self._follower:
+            self._follower.catch_up(self.tokens, control.pace)
+
+    def _add(self, tokens: list[int], control: Control) -> None:
+        self._state_is_current = True
+        self.tokens += tokens
+        if self._follower:
+            self._follower.follow(self.tokens, len(tokens), control.pace)
+
     def _take_snapshot(self, state: Pages, control: Control) -> None:
+        self.catch_up(control)
         if len(own := self._own_snapshots) == self._most_snapshots:
             del self._snapshots[own[len(own) > 2]]  # the first is the system prompt's, so it stays if there is room
         _copy(state.bytes, snapshot := Pages(state.size, huge=True).bytes, control)
@@ -94,9 +115,35 @@ class TokenCache:
             end = min(len(tokens), start + program.chunk, *(mark for mark in marks if mark > start))
             self._state_is_current = False
             program.forward(tokens[start:end], start, control.pace, logits=end == len(tokens))
-            self._state_is_current = True
-            self.tokens += tokens[start:end]
+            self._add(tokens[start:end], control)
 
     def logits_after(self, tokens: list[int], control: Control, marks: Collection[int] = ()) -> Vector:
         self.extend(tokens, control, marks)
         return self._program.logits
+
+    def is_ready_for(self, context: list[int], control: Control) -> bool:
+        """Whether only the last token is left to compute, with room for it. The cache may have been dropped."""
+        self.settle(control)
+        is_level = len(self.tokens) == len(context) - 1 and self._state_is_current
+        return is_level and control.reserve(self.blocks(len(context)))
+
+    def check(self, tokens: list[int], control: Control) -> Vector:
+        """The logits after the next token, and after each of the guesses that follow it."""
+        assert isinstance(self._program, Passes)
+        logits = self._program.check(tokens, len(self.tokens), control.pace)
+        self._checked, self._confirmed = tokens, 1
+        return logits
+
+    def confirm(self) -> None:
+        """One more of the guesses was right."""
+        self._confirmed += 1
+
+    def settle(self, control: Control) -> None:
+        """Keep what has been confirmed of the last check."""
+        tokens, self._checked = self._checked[: self._confirmed], []
+        if tokens:
+            assert isinstance(self._program, Passes)
+            control.pace()  # a cancellation here leaves the state whole
+            self._state_is_current = False
+            self._program.accept(len(tokens), control.pace)
+            self._add(tokens, control)

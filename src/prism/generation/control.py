@@ -13,6 +13,10 @@ class Interrupted(BaseException):
 class Control(Protocol):
     """Each method may wait, and may raise `Interrupted`."""
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether no other session wants a core."""
+
     def pace(self) -> int:
         """See `prism.kernels.plan.Pace`."""
 

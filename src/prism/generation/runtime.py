@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from llguidance import LLTokenizer
 
 from prism.errors import ModelError, RejectedInput
 from prism.generation.constraints import vocabulary_for_grammars
+from prism.generation.drafting import Follower
 from prism.kernels.cpu.compiler import Compiler
 from prism.kernels.cpu.program import CpuProgram
 from prism.kernels.cpu.sampling import Scores
@@ -20,13 +22,16 @@ from prism.kernels.cuda.lowering import check_supported
 from prism.kernels.cuda.program import CudaProgram
 from prism.kernels.memory import round_up
 from prism.kernels.plan import CACHE_BLOCK, Plan, Program
+from prism.models.drafters import Drafter, draft_model, prediction_block
 from prism.models.registry import describe
-from prism.options import Device, Sampling, checked
+from prism.options import Device, Sampling, Speculation, checked
 from prism.text.template import ChatTemplate
 from prism.text.tokenizer import Tokenizer, check_tokenizer
 from prism.weights.file import ModelFile
+from prism.weights.locate import naming
 
 MOST_SNAPSHOTS = 4
+_NO_SPECULATION = Speculation()
 _SAMPLING_KEYS = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -65,18 +70,56 @@ def _gpu_for(device: Device, plan: Plan) -> Gpu | None:
 class Runtime:
     """Construction checks the file and is quick. `load` does the heavy work."""
 
-    def __init__(self, file: ModelFile, threads: int, cache: Path, device: Device = "cpu") -> None:
-        self._file = file
+    def __init__(
+        self,
+        file: ModelFile,
+        threads: int,
+        cache: Path,
+        device: Device = "cpu",
+        speculation: Speculation = _NO_SPECULATION,
+        other: ModelFile | None = None,
+    ) -> None:
+        """`other` is the file that `speculation` names."""
+        self._file, self.speculation = file, speculation
         self.model = describe(file)
         check_tokenizer(file, self.model.plan.logits.width)
         self.sampling = _sampling_defaults(file)
         self.team = Team(Compiler(choose_target(), cache / "kernels"), threads)
-        self.gpu = _gpu_for(device, self.model.plan)
+        asks_for_guesses = speculation.speculation in ("lookup", "mtp") or other is not None or speculation.mtp_fixed
+        if asks_for_guesses and device == "cuda":
+            raise RejectedInput("speculation runs only on the CPU", "speculation")
         plan = self.model.plan
-        self.program: Program = (
-            CudaProgram(plan, self.gpu, threads, cache / "kernels") if self.gpu else CpuProgram(plan, self.team)
-        )
+        self.gpu = None if asks_for_guesses else _gpu_for(device, plan)
+        self.drafter = None if self.gpu else self._drafter(other)
+        self.looks_up = not self.gpu and speculation.speculation in ("auto", "lookup") and not speculation.mtp_fixed
+        self.follower: Follower | None = None
+        self.program: Program
+        if self.gpu:
+            self.program = CudaProgram(plan, self.gpu, threads, cache / "kernels")
+        else:
+            checks, drafter = speculation.speculation != "off", self.drafter
+            self.program = program = CpuProgram(
+                plan, self.team, checks=checks, drafter=drafter.plan if drafter else None
+            )
+            if drafter and program.drafter:
+                self.follower = Follower(program, program.drafter, has_cache=drafter.has_cache)
         self.vocabulary = plan.logits.width
+
+    def _drafter(self, other: ModelFile | None) -> Drafter | None:
+        settings, decoder = self.speculation, self.model.decoder
+        if other:
+            with naming(f"draft {settings.draft}" if settings.draft else f"mtp_from {settings.mtp_from}"):
+                return (draft_model if settings.draft else prediction_block)(decoder, other)
+        if settings.speculation == "mtp" or settings.mtp_fixed:
+            return prediction_block(decoder, self._file)
+        if settings.speculation == "auto":
+            with suppress(ModelError):  # most models have none
+                return prediction_block(decoder, self._file)
+        return None
+
+    @property
+    def guesses_from(self) -> list[str]:
+        return ["lookup"] * self.looks_up + ([self.drafter.kind] if self.drafter else [])
 
     @property
     def quant(self) -> str:

@@ -6,11 +6,15 @@ from contextlib import suppress
 from prism.errors import ContextOverflow, ModelError, RejectedInput
 from prism.generation.cache import TokenCache, common_length
 from prism.generation.control import Control, Interrupted
+from prism.generation.guesses import Drafts, Lookup, Source
 from prism.generation.runtime import Runtime
+from prism.generation.speculation import Costs, Speculator
 from prism.generation.writer import ReplyWriter
 from prism.messages import Prompt
-from prism.options import Options
+from prism.options import MOST_GUESSES, Options
 from prism.replies import FinishReason, Reply, Stats, joined
+
+_DRAFT_TOKENS = {"mtp": 3, "draft": 6}
 
 
 class Generator:
@@ -19,6 +23,17 @@ class Generator:
     def __init__(self, runtime: Runtime, cache: TokenCache, control: Control) -> None:
         self._runtime, self._cache, self._control = runtime, cache, control
         self._earlier, self._earlier_tokens = Prompt(), 0  # the prompt that filled the cache
+        self._costs = Costs()
+
+    def _speculator(self, prompt: list[int]) -> Speculator:
+        runtime, settings = self._runtime, self._runtime.speculation
+        sources: list[Source] = []
+        if runtime.looks_up:
+            sources.append(Lookup(prompt, settings.draft_tokens or MOST_GUESSES))
+        if runtime.drafter and runtime.follower:
+            most = settings.draft_tokens or _DRAFT_TOKENS[runtime.drafter.kind]
+            sources.append(Drafts(runtime.follower, self._control.pace, most))
+        return Speculator(self._cache, self._control, sources, self._costs, fixed=settings.mtp_fixed)
 
     def encode(self, prompt: Prompt) -> tuple[list[int], str | None]:
         """The prompt's tokens, and its text if it is a conversation."""
@@ -78,12 +93,13 @@ class Generator:
         writer = ReplyWriter(runtime, control, options, random_state, tokens, rendered)
         cached, context = self._reuse(prompt, tokens, borrowed=borrowed, reuse=options.reuse), writer.context
         reason: FinishReason
-        prefilled, forwards = None, 0
+        prefilled, speculator = None, self._speculator(tokens)
         try:
             logits = self._cache.logits_after(context, control, self._marks(prompt, tokens))
             prefilled = time.perf_counter()
             while writer.write(logits):
-                logits, forwards = self._cache.logits_after(context, control), forwards + 1
+                logits = speculator.logits_after(context, writer.end - len(context))
+            self._cache.settle(control)
             reason = writer.finish()
         except Interrupted:
             reason = "cancelled"
@@ -99,7 +115,10 @@ class Generator:
             prefill_tok_s=(len(tokens) - cached) / max(prefill_secs, 1e-9),
             decode_secs=decode_secs,
             decode_tok_s=(len(context) - len(tokens)) / max(decode_secs, 1e-9),
-            forwards=forwards,
+            forwards=speculator.forwards,
+            drafted=speculator.drafted,
+            accepted=speculator.accepted,
+            acceptance=speculator.accepted / max(speculator.drafted, 1),
         )
         reply = joined(writer.reader.events, context[len(tokens) :], reason, stats)
         self._earlier = prompt.followed_by(reply.message)

@@ -33,7 +33,7 @@ class ReplyWriter:
         tokenizer, template = runtime.tokenizer, runtime.tool_template if options.tools else runtime.template
         self._tokenizer, self._control, self._options = tokenizer, control, options
         self.context, self._prompt_tokens = list(prompt), len(prompt)
-        self._end = min(
+        self.end = min(
             runtime.context, len(prompt) + (runtime.context if options.max_tokens is None else options.max_tokens)
         )
         self._ended = False  # by the model
@@ -73,7 +73,7 @@ class ReplyWriter:
     def write(self, logits: Vector) -> bool:
         """Add the token that follows `context`, and say whether another is wanted."""
         options, steering = self._options, self._steering
-        if len(self.context) >= self._end:
+        if len(self.context) >= self.end:
             return False
         if (token := steering.forced(logits)) is None:
             token = steering.chose(self._sampler.choose(logits, self.context, steering.allowed()))
@@ -84,7 +84,7 @@ class ReplyWriter:
         self.context.append(token)
         self._emit([*described, *self.reader.feed(token)])
         self._ended = steering.is_complete
-        return len(self.context) < self._end and not self.reader.stopped and not self._ended
+        return len(self.context) < self.end and not self.reader.stopped and not self._ended
 
     def finish(self) -> FinishReason:
         reader = self.reader

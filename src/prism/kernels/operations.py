@@ -80,6 +80,22 @@ class Embed:
 
 
 @dataclass(frozen=True, eq=False)
+class Given:
+    """Rows that the caller writes before the pass."""
+
+    out: Activations
+
+
+@dataclass(frozen=True, eq=False)
+class Join:
+    """x, and then y."""
+
+    out: Activations
+    x: Activations
+    y: Activations
+
+
+@dataclass(frozen=True, eq=False)
 class Norm:
     """Of each run that is as long as the weight."""
 
@@ -143,6 +159,7 @@ class Attend:
     norms: tuple[Vector, Vector] | None
     epsilon: float
     cache_of: "Attend | None" = None
+    ahead: int = 0  # the queries are rotated as if they stood this many positions later
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,7 +213,20 @@ class Last:
 
 
 Operation: TypeAlias = (
-    Embed | Norm | Product | Pointwise | Select | Hadamard | Attend | Delta | Route | ExpertProduct | Combine | Last
+    Embed
+    | Given
+    | Join
+    | Norm
+    | Product
+    | Pointwise
+    | Select
+    | Hadamard
+    | Attend
+    | Delta
+    | Route
+    | ExpertProduct
+    | Combine
+    | Last
 )
 
 

@@ -11,11 +11,13 @@ from prism.kernels import operations as ops
 from prism.kernels.matrix import Matrix
 from prism.kernels.memory import Pages
 from prism.kernels.operations import PADDING, Activations, Operation, Rotary, Vector, inputs, padded
+from prism.options import MOST_GUESSES
 
 T = TypeVar("T")
 AnOperation = TypeVar("AnOperation", bound=Operation)
 
 CACHE_BLOCK = 64  # the KV cache grows by this many positions at a time
+MOST_CHECKED = MOST_GUESSES + 1  # tokens in a pass that gives the logits of each
 
 
 def cache_blocks(positions: int) -> int:
@@ -40,6 +42,8 @@ class Plan:
     """The operations that a model file is written in. The last one gives the logits."""
 
     operations: list[Operation] = field(default_factory=list)
+    given: Activations | None = None  # a drafter's input
+    hidden: Activations | None = None  # what is passed on as that input, for every token
 
     def add(self, operation: AnOperation) -> AnOperation:
         self.operations.append(operation)
@@ -48,6 +52,17 @@ class Plan:
     @property
     def logits(self) -> Activations:
         return self.operations[-1].out
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(operation, ops.Delta) for operation in self.operations)
+
+    def take(self, width: int) -> Activations:
+        self.given = self.add(ops.Given(Activations(width))).out
+        return self.given
+
+    def join(self, x: Activations, y: Activations) -> Activations:
+        return self.add(ops.Join(Activations(x.width + y.width), x, y)).out
 
     def embed(self, table: Matrix) -> Activations:
         return self.add(ops.Embed(Activations(table.columns), table)).out
@@ -108,7 +123,7 @@ class Plan:
             out = operation.out
             slots[out] = next((slot for slot in free if vars(slot) == vars(out)), out)
             free = [slot for slot in free if slot is not slots[out]]
-            free += {slots[x]: None for x in reads(operation) if last_reader[x] is operation}
+            free += {slots[x]: None for x in reads(operation) if last_reader[x] is operation and x is not self.hidden}
         return slots
 
 

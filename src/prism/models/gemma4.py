@@ -43,27 +43,43 @@ def _feed_forward(model: Decoder, block: str, x: Activations, hidden: int) -> Ac
     return add_branch(model, f"{block}.post_ffw_norm_2", sparse, model.norm(f"{block}.post_ffw_norm_1", dense))
 
 
+def rotaries_of(model: Decoder) -> list[Rotary]:
+    """For the layers that see everything, and for those with a window."""
+    return [model.settings.rotary(model.heads(0, "_swa" * slides).size, sliding=slides) for slides in (False, True)]
+
+
+def heads_of(model: Decoder, layer: int, window: int | None) -> Heads:
+    return replace(model.heads(layer, "_swa" * bool(window)), scale=1, window=window, norm_values=True)
+
+
+def finish_layer(model: Decoder, layer: int, mixed: Activations, x: Activations) -> Activations:
+    block = f"blk.{layer}"
+    x = add_branch(model, f"{block}.post_attention_norm", model.linear(f"{block}.attn_output", mixed, model.width), x)
+    h = _feed_forward(model, block, x, model.settings.count("feed_forward_length", layer=layer))
+    return add_branch(model, f"{block}.post_ffw_norm", h, x)
+
+
+def scaled_output(model: Decoder, block: str, x: Activations) -> Activations:
+    scale = model.file.optional_vector(f"{block}.layer_output_scale.weight", 1)
+    return x if scale is None else model.plan.pointwise("scale", x, number=float(scale[0]))
+
+
 def describe(model: Decoder) -> None:
     settings, plan = model.settings, model.plan
     first_sharing = model.layers - settings.optional_count("attention.shared_kv_layers")
-    rotaries = [settings.rotary(model.heads(0, "_swa" * slides).size, sliding=slides) for slides in (False, True)]
+    rotaries = rotaries_of(model)
     x = plan.pointwise("scale", model.embed(), number=model.width**0.5)
     size = settings.optional_count("embedding_length_per_layer_input")
     extras = _per_layer_inputs(model, x, size) if size else None
     lenders: dict[int | None, Attend] = {}  # the last layer of each kind that has a cache
     for layer, window in enumerate(windows(model)):
-        block = f"blk.{layer}"
-        heads = replace(model.heads(layer, "_swa" * bool(window)), scale=1, window=window, norm_values=True)
+        block, heads = f"blk.{layer}", heads_of(model, layer, window)
         lender = lenders.get(window) if layer >= first_sharing else None
         attention = _attend(model, block, model.norm(f"{block}.attn_norm", x), heads, rotaries[bool(window)], lender)
         lenders[window] = lender or attention
-        h = model.linear(f"{block}.attn_output", attention.out, model.width)
-        x = add_branch(model, f"{block}.post_attention_norm", h, x)
-        h = _feed_forward(model, block, x, settings.count("feed_forward_length", layer=layer))
-        x = add_branch(model, f"{block}.post_ffw_norm", h, x)
+        x = finish_layer(model, layer, attention.out, x)
         if extras:
             h = plan.pointwise("gelu", model.linear(f"{block}.inp_gate", x, size), plan.select(extras, [layer], size))
             x = add_branch(model, f"{block}.post_norm", model.linear(f"{block}.proj", h, model.width), x)
-        if (scale := model.file.optional_vector(f"{block}.layer_output_scale.weight", 1)) is not None:
-            x = plan.pointwise("scale", x, number=float(scale[0]))
+        x = scaled_output(model, block, x)
     capped_logits(model, x)

@@ -27,8 +27,8 @@ def _signs(file: ModelFile) -> dict[int, Vector]:
 class Basis:
     """For a file with no transform, every method gives its input back."""
 
-    def __init__(self, file: ModelFile, plan: Plan) -> None:
-        self._plan, self._rotated = plan, dict[Activations, Activations]()
+    def __init__(self, file: ModelFile) -> None:
+        self._rotated = dict[Activations, Activations]()
         self._names, self._inverse, self.unused = set[str](), False, set[str]()
         self.heads_grouped = False
         if (version := file.get(f"{PREFIX}.version", int)) is None:
@@ -57,22 +57,22 @@ class Basis:
     def rotates(self, name: str) -> bool:
         return name in self._names
 
-    def _transform(self, x: Activations, width: int, *, inverse: bool) -> Activations:
+    def _transform(self, plan: Plan, x: Activations, width: int, *, inverse: bool) -> Activations:
         signs = np.ones(width, np.float32) if self._signs is None else self._signs.get(width)
         if signs is None or width % self._block:
             raise ModelError(f"{PREFIX} has no signs, or no whole number of blocks, for the width {width}")
         if x.width > width:  # a padded row for each chosen expert
             signs = np.tile(np.pad(signs, (0, padded(width) - width)), x.width // padded(width))
-        return self._plan.hadamard(x, signs, self._block, inverse=inverse)
+        return plan.hadamard(x, signs, self._block, inverse=inverse)
 
-    def input_of(self, name: str, x: Activations, width: int) -> Activations:
+    def input_of(self, plan: Plan, name: str, x: Activations, width: int) -> Activations:
         """What the matrix `name`, which has `width` columns, is to be multiplied by."""
         if not self.rotates(name):
             return x
         self.unused.discard(name)
         if x not in self._rotated:
-            self._rotated[x] = self._transform(x, width, inverse=False)
+            self._rotated[x] = self._transform(plan, x, width, inverse=False)
         return self._rotated[x]
 
-    def embedded(self, x: Activations) -> Activations:
-        return self._transform(x, x.width, inverse=True) if self._inverse else x
+    def embedded(self, plan: Plan, x: Activations) -> Activations:
+        return self._transform(plan, x, x.width, inverse=True) if self._inverse else x

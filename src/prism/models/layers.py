@@ -1,12 +1,14 @@
 """The layers that architectures share. Each reads its settings and weights from the file, and adds steps to a plan."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
 
 from prism.errors import ModelError
-from prism.kernels.operations import Activations, Attend, Formula, Heads, Rotary, Route, Vector
+from prism.kernels.matrix import Matrix
+from prism.kernels.operations import Activations, Attend, Formula, Heads, Last, Norm, Rotary, Route, Vector
 from prism.kernels.plan import Plan
 from prism.models.hadamard import Basis
 from prism.models.settings import Settings
@@ -24,13 +26,9 @@ class Decoder:
         self.settings, self.file, self.plan = settings, settings.file, Plan()
         blocks = settings.count("block_count")
         self.layers = blocks - settings.optional_count("nextn_predict_layers")
-        if not 0 < self.layers <= len(self.file.tensors):
-            raise ModelError(f"it claims {self.layers} layers, and has {len(self.file.tensors)} tensors")
         self.width = settings.count("embedding_length")
         self.epsilon = settings.amount("attention.layer_norm_rms_epsilon")
-        self.basis = Basis(self.file, self.plan)
-        table = self.file.tensors.get("token_embd.weight")
-        self.embeddings = self.file.matrix("token_embd.weight", table.shape[0] if table else 0, self.width)
+        self.basis = Basis(self.file)
         for name in self.file.tensors:  # plain decoding skips the blocks that predict further tokens
             if (
                 name.startswith("blk.")
@@ -39,6 +37,22 @@ class Decoder:
             ):
                 self.file.used.add(name)
                 self.basis.unused.discard(name)
+
+    @cached_property
+    def embeddings(self) -> Matrix:
+        table = self.file.tensors.get("token_embd.weight")
+        return self.file.matrix("token_embd.weight", table.shape[0] if table else 0, self.width)
+
+    @cached_property
+    def _output(self) -> tuple[str, Matrix, Vector | None]:
+        if not self.has("output"):
+            return "token_embd.weight", self.embeddings, None
+        rows = self.embeddings.rows
+        return (
+            "output.weight",
+            self.file.matrix("output.weight", rows, self.width),
+            self.file.optional_vector("output.bias", rows),
+        )
 
     def has(self, name: str) -> bool:
         return f"{name}.weight" in self.file.tensors
@@ -54,8 +68,10 @@ class Decoder:
             raise ModelError("values of another size than keys are not supported")
         return Heads(queries, keys, size, scale=size**-0.5)
 
-    def embed(self) -> Activations:
-        return self.basis.embedded(self.plan.embed(self.embeddings))
+    def embed(self, plan: Plan | None = None) -> Activations:
+        """In this decoder's plan, or in a drafter's."""
+        plan = plan or self.plan
+        return self.basis.embedded(plan, plan.embed(self.embeddings))
 
     def norm(self, name: str, x: Activations, run: int | None = None) -> Activations:
         return self.plan.rms_norm(x, self.file.vector(f"{name}.weight", run or x.width), self.epsilon)
@@ -71,7 +87,7 @@ class Decoder:
             self.file.matrix(f"{name}.weight", sum(sizes), x.width),
             self.file.optional_vector(f"{name}.bias", sum(sizes)),
         )
-        x = self.basis.input_of(f"{name}.weight", x, x.width)
+        x = self.basis.input_of(self.plan, f"{name}.weight", x, x.width)
         return [
             self.plan.product(matrix.part(first, rows), x, None if bias is None else bias[first : first + rows], plus)
             for first, rows in zip(accumulate(sizes, initial=0), sizes, strict=False)
@@ -120,7 +136,7 @@ class Decoder:
     ) -> list[Activations]:
         (rows, columns), count = shape, route.logits.width
         stack = self.file.matrix(f"{name}.weight", count, parts * rows, columns)
-        x = self.basis.input_of(f"{name}.weight", x, columns)
+        x = self.basis.input_of(self.plan, f"{name}.weight", x, columns)
         return [
             self.plan.expert_product(
                 [stack.part((expert * parts + part) * rows, rows) for expert in range(count)], x, route
@@ -150,8 +166,19 @@ class Decoder:
         )
         return self.plan.combine(results, route, self.width)
 
+    def project(self, x: Activations, plan: Plan | None = None) -> Activations:
+        """Logits from a normed row."""
+        plan, (name, matrix, bias) = plan or self.plan, self._output
+        return plan.product(matrix, self.basis.input_of(plan, name, x, x.width), bias)
+
     def logits(self, x: Activations) -> Activations:
-        x = self.norm("output_norm", self.plan.last(x))
-        if self.has("output"):
-            return self.linear("output", x, self.embeddings.rows)
-        return self.plan.product(self.embeddings, self.basis.input_of("token_embd.weight", x, x.width))
+        return self.project(self.norm("output_norm", self.plan.last(x)))
+
+    def expose_hidden(self) -> None:
+        """Norm every token's last row too, for a drafter."""
+        operations = self.plan.operations
+        at, last = next((at, op) for at, op in enumerate(operations) if isinstance(op, Last))
+        self.plan.hidden = Activations(self.width)
+        operations.insert(
+            at, Norm(self.plan.hidden, last.x, self.file.vector("output_norm.weight", self.width), self.epsilon)
+        )

@@ -42,18 +42,42 @@ def _experts(model: Decoder, block: str, h: Activations, x: Activations) -> Acti
     return plan.pointwise("sum", x, plan.pointwise("sum", model.experts(block, h), shared))
 
 
+def _layer(model: Decoder, block: str, x: Activations, rotary: Rotary | None) -> Activations:
+    """With no `rotary`, it is a DeltaNet layer."""
+    h = model.norm(f"{block}.attn_norm", x)
+    x = _attention(model, block, h, x, rotary) if rotary else _delta_net(model, block, h, x)
+    h = model.norm(f"{block}.post_attention_norm", x)
+    if model.has(f"{block}.ffn_gate_inp"):
+        return _experts(model, block, h, x)
+    return model.feed_forward(block, h, model.settings.count("feed_forward_length"), plus=x)
+
+
 def describe(model: Decoder) -> None:
     settings = model.settings
     rotary = settings.rotary(model.heads().size)  # for text, the sections of M-RoPE all have the same position
     interval, listed = settings.count("full_attention_interval", 4), settings.each_layer("attention.recurrent_layers")
     x = model.embed()
     for layer in range(model.layers):
-        block = f"blk.{layer}"
-        h, recurrent = model.norm(f"{block}.attn_norm", x), listed[layer] if listed else (layer + 1) % interval
-        x = _delta_net(model, block, h, x) if recurrent else _attention(model, block, h, x, rotary)
-        h = model.norm(f"{block}.post_attention_norm", x)
-        if model.has(f"{block}.ffn_gate_inp"):
-            x = _experts(model, block, h, x)
-        else:
-            x = model.feed_forward(block, h, settings.count("feed_forward_length"), plus=x)
+        recurrent = listed[layer] if listed else (layer + 1) % interval
+        x = _layer(model, f"blk.{layer}", x, None if recurrent else rotary)
     model.logits(x)
+
+
+def describe_prediction(extra: Decoder, model: Decoder) -> None:
+    """The block after the last layer. From a token and the hidden state before it, it guesses the token after."""
+    plan, block, rows = extra.plan, f"blk.{extra.layers}", model.embeddings.rows
+    hidden = extra.norm(f"{block}.nextn.hnorm", plan.take(extra.width))
+    if extra.has(table := f"{block}.nextn.embed_tokens"):
+        embedded = plan.embed(extra.file.matrix(f"{table}.weight", rows, extra.width))
+    else:
+        embedded = model.embed(plan)
+    x = extra.linear(
+        f"{block}.nextn.eh_proj", plan.join(extra.norm(f"{block}.nextn.enorm", embedded), hidden), extra.width
+    )
+    x = _layer(extra, block, x, extra.settings.rotary(extra.heads().size))
+    owner, norm = (extra, name) if extra.has(name := f"{block}.nextn.shared_head_norm") else (model, "output_norm")
+    plan.hidden = plan.rms_norm(x, owner.file.vector(f"{norm}.weight", extra.width), extra.epsilon)
+    if extra.has(head := f"{block}.nextn.shared_head_head"):
+        extra.linear(head, plan.last(plan.hidden), rows)
+    else:
+        model.project(plan.last(plan.hidden), plan)

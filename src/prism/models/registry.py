@@ -41,9 +41,10 @@ class Model:
     layers: int
     width: int
     longest_context: int
+    decoder: Decoder  # for a drafter to build on
 
 
-def _refuse_unused(file: ModelFile, architecture: str) -> None:
+def refuse_unused(file: ModelFile, architecture: str) -> None:
     for key, value in file.metadata.items():
         family, _, name = key.partition(".")
         switched_off = not isinstance(value, str | list) and not np.any(value)
@@ -62,11 +63,13 @@ def describe(file: ModelFile) -> Model:
     if not file.value(f"{architecture}.attention.causal", bool, True):
         raise ModelError("attention that is not causal is not supported")
     settings = Settings(file, architecture)
-    ARCHITECTURES[architecture](decoder := Decoder(settings))
+    if not 0 < (decoder := Decoder(settings)).layers <= len(file.tensors):
+        raise ModelError(f"it claims {decoder.layers} layers, and has {len(file.tensors)} tensors")
+    ARCHITECTURES[architecture](decoder)
     context = min(settings.count("context_length"), MAX_CONTEXT)
     if f"{architecture}.attention.sliding_window" not in file.used:  # up to its length, a window changes nothing
         context = min(context, settings.optional_count("attention.sliding_window") or context)
-    _refuse_unused(file, architecture)
+    refuse_unused(file, architecture)
     for name in decoder.basis.unused:
         raise ModelError(f"{hadamard.PREFIX}.weight_names lists {name[:80]!r}, which is not one of its matrices")
-    return Model(architecture, decoder.plan, decoder.layers, decoder.width, context)
+    return Model(architecture, decoder.plan, decoder.layers, decoder.width, context, decoder)

@@ -27,7 +27,7 @@ from prism.weights.formats import FORMATS
 
 _VERSION = 1  # raise it when the same checkpoint should convert to other bytes
 _LEFT_OUT = re.compile(
-    r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector|mtp)\..*|.*inv_freq"
+    r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector|masked_embedding)\..*|.*inv_freq"
 )
 _NESTED = re.compile(r"^(model\.language_model\.|language_model\.model\.)")
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
@@ -39,7 +39,13 @@ _NAMES = {
     "layer_scalar": "layer_output_scale.weight",
     "experts.gate_up_proj": "ffn_gate_up_exps.weight",
     "experts.down_proj": "ffn_down_exps.weight",
+    "mtp.fc.weight": "nextn.eh_proj.weight",
+    "mtp.pre_fc_norm_embedding.weight": "nextn.enorm.weight",
+    "mtp.pre_fc_norm_hidden.weight": "nextn.hnorm.weight",
+    "mtp.norm.weight": "nextn.shared_head_norm.weight",
 }
+_PROJECTIONS = {f"{side}_projection.weight": f"nextn.{side}_projection.weight" for side in ("pre", "post")}
+_PREDICTION = re.compile(r"^(?:model\.)?mtp\.(?:layers\.(\d+)\.)?")
 
 
 @dataclass
@@ -61,7 +67,7 @@ class _Source:
 
 def _sources(checkpoint: Checkpoint, stack: ExitStack) -> dict[str, _Source]:
     recipe, sources = checkpoint.recipe, dict[str, _Source]()
-    names = get_tensor_name_map(MODEL_ARCH[recipe.architecture.upper()], recipe.layers)
+    names = get_tensor_name_map(MODEL_ARCH[recipe.architecture.upper().removesuffix("-ASSISTANT")], recipe.layers + 1)
     for shard in checkpoint.weight_files():
         try:
             file: Any = stack.enter_context(safe_open(shard, "numpy"))
@@ -76,9 +82,13 @@ def _sources(checkpoint: Checkpoint, stack: ExitStack) -> dict[str, _Source]:
                 _EXPERT.sub(".experts.", _NESTED.sub("model.", key)).removeprefix("language_model."),
                 _EXPERT.search(key),
             )
+            if prediction := _PREDICTION.match(plain):
+                if not recipe.predicts or prediction[1] not in (None, "0"):
+                    continue
+                plain = f"model.layers.{recipe.layers}.{'mtp.' * (not prediction[1])}{plain[prediction.end() :]}"
             own = next((name for ending, name in _NAMES.items() if plain.endswith(ending)), None)
             name = f"blk.{plain.split('.')[2]}.{own}" if own else names.get_name(plain, (".weight", ".bias"))
-            if name is None:
+            if (name := _PROJECTIONS.get(plain, name)) is None:
                 raise ModelError(f"tensor {key} has no place in the {recipe.architecture} architecture")
             if (dtype := file.get_slice(key).get_dtype()) not in ("F32", "F16", "BF16"):
                 raise ModelError(f"tensor {key} has the type {dtype}, which is not supported")
@@ -93,12 +103,13 @@ def _write(checkpoint: Checkpoint, path: Path, quant: Quant, progress: ProgressC
     stack.callback(writer.close)
     writer.add_file_type(FILE_TYPES[quant])
     writer.add_quantization_version(2)
-    divisors = checkpoint.recipe.write(writer)
+    sources, extra = _sources(checkpoint, stack), f"blk.{checkpoint.recipe.layers}."
+    divisors = checkpoint.recipe.write(writer, predicts=f"{extra}nextn.eh_proj.weight" in sources)
     checkpoint.write_text(writer)
     jobs, total, done = [], 0, 0
-    for name, source in _sources(checkpoint, stack).items():
+    for name, source in sources.items():
         part, shape = re.sub(r"^blk\.\d+\.", "", name), source.whole_shape
-        kind = stored_type(part, shape, quant)
+        kind = stored_type(part, shape, "Q8_0" if name.startswith(extra) and quant in ("Q1_0", "Q2_0") else quant)
         size = FORMATS[TYPE_IDS[kind]].size(math.prod(shape))
         writer.add_tensor_info(name, shape, np.dtype(np.float32), size, cast("Any", TYPE_IDS[kind]))
         jobs.append((name, part, source, kind))
@@ -133,12 +144,13 @@ def convert(folder: Path, target: Path, quant: Quant, progress: ProgressCallback
 def converted(folder: Path, cache: Path, progress: ProgressCallback, quant: Quant = "Q8_0") -> Path:
     """The GGUF of the checkpoint in `folder`. It is made once, and again if the checkpoint changes."""
     with _settings_checked():
+        version = _VERSION + (checkpoint := Checkpoint(folder)).recipe.revision
         files = [
-            *Checkpoint(folder).weight_files(),
+            *checkpoint.weight_files(),
             *(folder / name for name in SETTINGS_FILES if (folder / name).exists()),
         ]
     stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    target = cache / "models" / f"{hashlib.sha256(repr((_VERSION, stamps)).encode()).hexdigest()[:24]}-{quant}.gguf"
+    target = cache / "models" / f"{hashlib.sha256(repr((version, stamps)).encode()).hexdigest()[:24]}-{quant}.gguf"
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_name("convert.lock")):

@@ -18,6 +18,8 @@ class Recipe:
 
     defaults: ClassVar[dict[str, Any]] = {}  # what transformers assumes where `config.json` is silent
     activation = "silu"
+    predicts = False  # whether a multi-token prediction block is kept
+    revision = 0  # raise it when this family's checkpoints should convert to other bytes
 
     def __init__(self, architecture: str, config: dict[str, Any]) -> None:
         self.architecture, self.config = architecture, self.defaults | config
@@ -43,10 +45,13 @@ class Recipe:
         }
         return older | dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
 
-    def write(self, writer: GGUFWriter) -> Array | None:
+    def write(self, writer: GGUFWriter, *, predicts: bool) -> Array | None:
         """Write the architecture's metadata, and give the `rope_freqs` tensor if it needs one."""
         config = self.config
-        writer.add_block_count(self.layers)
+        self.blocks = self.layers + predicts
+        writer.add_block_count(self.blocks)
+        if predicts:
+            writer.add_nextn_predict_layers(1)
         writer.add_context_length(config["max_position_embeddings"])
         writer.add_embedding_length(config["hidden_size"])
         writer.add_head_count(self.heads)
@@ -86,6 +91,7 @@ class Qwen3Experts(Recipe):
 
 class Qwen35(Recipe):
     defaults: ClassVar[dict[str, Any]] = {"partial_rotary_factor": 0.25}
+    predicts, revision = True, 1
 
     def _write_layers(self, writer: GGUFWriter) -> Array | None:
         config, size = self.config, self.config["linear_key_head_dim"]
@@ -98,6 +104,7 @@ class Qwen35(Recipe):
         writer.add_ssm_inner_size(size * config["linear_num_value_heads"])
         writer.add_full_attention_interval(config.get("full_attention_interval", 4))
         if kinds := config.get("layer_types"):
+            kinds = [*kinds, "full_attention"][: self.blocks]
             writer.add_array(
                 f"{self.architecture}.attention.recurrent_layers", [kind == "linear_attention" for kind in kinds]
             )
@@ -201,12 +208,19 @@ class Gemma4(Gemma3):
         writer.add_embedding_length_per_layer_input(config.get("hidden_size_per_layer_input") or 0)
         for suffix, length in (("", size), ("_swa", self.head_size)):
             for key in ("attention.key_length", "attention.value_length"):
-                writer.add_uint32(f"gemma4.{key}{suffix}", length)
+                writer.add_uint32(f"{self.architecture}.{key}{suffix}", length)
         writer.add_rope_dimension_count_swa(self.head_size)
         return write_rope(writer, self._rope(), size, config["max_position_embeddings"])
 
     def changed(self, name: str, tensor: Array) -> Array:
         return tensor
+
+
+class Gemma4Assistant(Gemma4):
+    def _write_layers(self, writer: GGUFWriter) -> Array | None:
+        writer.add_embedding_length_out(self.config["backbone_hidden_size"])
+        writer.add_nextn_predict_layers(self.layers)
+        return super()._write_layers(writer)
 
 
 RECIPES: dict[str, tuple[str, type[Recipe]]] = {
@@ -218,5 +232,6 @@ RECIPES: dict[str, tuple[str, type[Recipe]]] = {
     "qwen3_5_moe": ("qwen35moe", Qwen35),
     "gemma3": ("gemma3", Gemma3),
     "gemma4": ("gemma4", Gemma4),
+    "gemma4_assistant": ("gemma4-assistant", Gemma4Assistant),
 }
 """By `model_type`, without `_text`."""

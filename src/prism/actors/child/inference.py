@@ -13,13 +13,14 @@ import msgspec
 
 from prism.actors import protocol
 from prism.actors.child.bounds import bounded
-from prism.actors.child.leases import WAKE_SIGNAL, Leases
+from prism.actors.child.leases import Leases
 from prism.actors.protocol import Frames, Generate, Outcome, Request, ToActor, Tokenize
 from prism.errors import PrismError
 from prism.generation.cache import TokenCache
 from prism.generation.control import Interrupted
 from prism.generation.runtime import Runtime
 from prism.generation.turn import Generator
+from prism.kernels.cpu.convoy import WAKE_SIGNAL
 from prism.replies import Event
 
 _HEARTBEAT = 0.1  # while it waits on the host in mid-call
@@ -46,6 +47,11 @@ class InferenceActor:
         signal.set_wakeup_fd(clapper, warn_on_full_buffer=False)
         self._poll = select.poll()
         self._poll.register(self._bell, select.POLLIN)
+        leases.join_convoys(self._bell, connection.fileno())
+
+    @property
+    def is_alone(self) -> bool:
+        return self._leases.is_alone
 
     def _wait(self, seconds: float | None, *, to_write: bool = False) -> None:
         """Sleep until something happens, and take in what the host has sent."""

@@ -5,7 +5,7 @@ import mmap
 import os
 import signal
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from prism.actors import protocol
@@ -32,10 +32,16 @@ class Loader:
         self._host, self._request = host, request
         self._table = mmap.mmap(host.shared[0], protocol.TABLE_BYTES)
         self._actors: set[int] = set()
-        with ModelFile(Path(request.path)) as file:
+        with ExitStack() as stack:
+            file, other = stack.enter_context(ModelFile(Path(request.path))), None
+            if request.other_path:
+                with naming(request.other_path):
+                    other = stack.enter_context(ModelFile(Path(request.other_path)))
             self._file_bytes = file.size
             threads = request.threads or usable_cores()
-            self._runtime = runtime = Runtime(file, threads, cache_root(request.cache_dir), request.device)
+            self._runtime = runtime = Runtime(
+                file, threads, cache_root(request.cache_dir), request.device, request.guessing, other
+            )
             self._memory = request.memory or runtime.program.spare_memory()
             longest, affordable = runtime.model.longest_context, runtime.context_within(self._memory)
             if (request.context or 0) > longest:
@@ -49,7 +55,7 @@ class Loader:
         with suppress(Exception), bounded(lambda: None):
             runtime.template.compile()
             runtime.tool_template.compile()
-        self._cache = TokenCache(runtime.program, runtime.snapshots_within(self._memory))
+        self._cache = TokenCache(runtime.program, runtime.snapshots_within(self._memory), runtime.follower)
         if request.system:
             prime(runtime, self._cache, request.system, Leases(self._table, 0, runtime.team), self._inherited)
 
@@ -80,6 +86,7 @@ class Loader:
             sampling=runtime.sampling,
             device="cuda" if runtime.gpu else "cpu",
             kernels=runtime.gpu.name if runtime.gpu else runtime.team.compiler.target.name,
+            speculation=runtime.guesses_from,
             threads=runtime.team.threads,
             memory=self._memory,
             max_sessions=request.max_sessions,

@@ -19,6 +19,8 @@ from prism.replies import Event
 class _Alone:
     """A `Control` with no host."""
 
+    is_alone = True
+
     def __init__(self, leases: Leases) -> None:
         self._leases = leases
 
@@ -47,6 +49,7 @@ def prime(runtime: Runtime, cache: TokenCache, system: str, leases: Leases, keep
             if len(tokens) <= runtime.context:
                 runtime.program.attach()
                 cache.extend(tokens, control)
+                cache.catch_up(control)
                 leases.release()
                 out.writelines(cache.export())
 

@@ -49,7 +49,7 @@ def _write_rotation(code: Step, head: Pointer, table: Pointer, position: Value, 
         (head + (2 * at + lanes if rotation.neighbours else at + pairs)).store(second)
 
 
-def remember(code: Step, heads: Heads, rotation: Rotation, has_keys: bool) -> None:
+def remember(code: Step, heads: Heads, rotation: Rotation, has_keys: bool, ahead: int) -> None:
     """Norm and rotate queries in place, and likewise cache keys and values. An item is a KV head of a span."""
     q, k, v, cache = code.rows(), code.rows(), code.rows(), code.rows(I16)
     table, q_weight, k_weight = code.array(), code.array(), code.array()
@@ -67,7 +67,7 @@ def remember(code: Step, heads: Heads, rotation: Rotation, has_keys: bool) -> No
     with code.loop(first, (first + token_span(heads)).min(code.tokens)) as token:
         position = code.start + token
         with code.loop(kv_head * heads.group, (kv_head + 1) * heads.group) as head:
-            place(query := q[token] + head * size, q_weight, query, position)
+            place(query := q[token] + head * size, q_weight, query, position + ahead)
         if not has_keys:
             return
         place(k[token] + kv_head * size, k_weight, key, position)

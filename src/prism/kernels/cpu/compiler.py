@@ -1,6 +1,7 @@
 """Turn kernels into machine code in this process."""
 
 import ctypes
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,8 +9,10 @@ from llvmlite import binding as llvm
 
 from prism.kernels.cache import cached, optimised
 from prism.kernels.cpu.targets import Target, VectorCode
-from prism.kernels.emit import I64, Value
+from prism.kernels.emit import I32, I64, Value
 from prism.kernels.kernel import Kernel, KernelCode
+
+_CLOCK = getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)  # the first is what Python reads on macOS
 
 
 class Step(VectorCode, KernelCode):
@@ -25,6 +28,17 @@ class Step(VectorCode, KernelCode):
     def integer(self) -> Value:
         self._taken += 1
         return self._words[self._taken - 1]
+
+    def clock(self) -> Value:
+        """In nanoseconds, as `time.monotonic_ns` has it."""
+        parts = self.stack(I64, 2)
+        self.call("clock_gettime", I32, self.value(_CLOCK, I32), parts)
+        return parts[0] * 1_000_000_000 + parts[1]
+
+    def call_step(self, address: Value, *arguments: Value) -> Value:
+        """Call another kernel."""
+        function = self.builder.inttoptr(address.ir, self.function.ftype.as_pointer())
+        return Value(self, self.builder.call(function, [argument.ir for argument in arguments]))
 
 
 Native = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)

@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple, assert_never
 
 import numpy as np
+from numpy.typing import NDArray
 
 from prism.kernels import operations as ops
 from prism.kernels.cpu import attention, experts, layout, recurrent, rowwise
@@ -25,10 +26,10 @@ _TOKEN_ITEM_BYTES = 384 << 10
 class Places(NamedTuple):
     """Addresses of what passes of every size share."""
 
-    ids: int
-    cache: int
+    ids: NDArray[np.int32]
+    cache: dict[ops.Operation, int]  # in the first block
     block_bytes: int
-    state: int
+    state: dict[ops.Operation, int]
 
 
 def cache_bytes(op: ops.Operation) -> int:
@@ -50,37 +51,60 @@ def _matrix(op: ops.Product | ops.ExpertProduct) -> Matrix:
 
 
 class Lowering:
-    """The steps and working memory for passes of up to `tokens` tokens."""
+    """The steps and working memory for passes of up to `tokens` tokens.
 
-    def __init__(self, plan: Plan, store: WeightStore, team: Team, places: Places, tokens: int) -> None:
-        self._store, self._places, self._tokens = store, places, tokens
+    A `tentative` pass gives the logits of every token, and leaves recurrent state for `replay` to move on.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        store: WeightStore,
+        team: Team,
+        places: Places,
+        tokens: int,
+        *,
+        tentative: bool,
+        in_convoy: bool,
+    ) -> None:
+        self._store, self._places, self._tokens, self._tentative = store, places, tokens, tentative
         self._lanes, self._threads = team.compiler.target.lanes, team.threads
         self._slots = plan.slots()
+        if tentative:  # what `replay` reads must outlast the pass
+            deltas = [op for op in plan.operations if isinstance(op, ops.Delta)]
+            self._slots |= {x: Activations(x.width) for op in deltas for x in ops.inputs(op)}
+            self._convolved = Activations(max((op.qkv.width for op in deltas), default=1))
+            self._slots[self._convolved] = self._convolved
         sizes = self._sizes(plan)
         starts = list(accumulate((round_up(size, 128) for size in sizes.values()), initial=0))
         self.scratch = Pages(starts[-1])
         self._addresses = {key: self.scratch.address + start for key, start in zip(sizes, starts, strict=False)}
-        self.logits: Vector = self.scratch.array(
-            self._rows(plan.logits)[0] - self.scratch.address, plan.logits.width, np.float32
-        )
-        self._cache_at, self._state_at = (
-            dict(zip(plan.operations, accumulate(map(size, plan.operations), initial=first), strict=False))
-            for size, first in ((cache_bytes, places.cache), (state_bytes, places.state))
-        )
+        self.logits = self.array(plan.logits)
         self._tasks: list[Task] = []
+        self._replayed: list[Task] = []
         self._read: set[Hashable] = set()
         self._written: set[Hashable] = set()
         self._prepared: dict[layout.Layout, Activations] = {}
         self.body_steps: int | None = None
         for operation in plan.operations:
             self._lower(operation)
-        self.schedule = Schedule(team.compiler, self._tasks)
+        self.schedule = Schedule(team.compiler, self._tasks, in_convoy=in_convoy, is_long=tokens > 1 and not tentative)
+        self.replay = Schedule(team.compiler, self._replayed)
+
+    def _is_single(self, x: Activations) -> bool:
+        return x.last_only and not self._tentative
+
+    def _count(self, x: Activations) -> int:
+        return 1 if self._is_single(x) else self._tokens
+
+    def array(self, x: Activations) -> Vector:
+        """A result's rows."""
+        rows = self.scratch.array(self._rows(x)[0] - self.scratch.address, self._count(x) * _stride(x), np.float32)
+        return rows.reshape(-1, _stride(x))[:, : x.width]
 
     def _sizes(self, plan: Plan) -> dict[Hashable, int]:
         """Bytes for each slot, for the prepared activations of each layout, and for the routing."""
-        sizes: dict[Hashable, int] = {
-            x: 4 * _stride(x) * (1 if x.last_only else self._tokens) for x in self._slots.values()
-        }
+        sizes: dict[Hashable, int] = {x: 4 * _stride(x) * self._count(x) for x in self._slots.values()}
         for op in plan.operations:
             if isinstance(op, ops.Product | ops.ExpertProduct):
                 key = self._store.layout(_matrix(op))
@@ -108,12 +132,12 @@ class Lowering:
     ) -> None:
         """With `pieces`, the kernel takes that count and the number of shares to cut them into."""
         shares = self._row_shares(op.out) if pieces else 1
-        task = Task(kernel, (*arguments, pieces or 0, shares), shares, single=op.out.last_only)
+        task = Task(kernel, (*arguments, pieces or 0, shares), shares, single=self._is_single(op.out))
         self._add(task, [*ops.inputs(op), ops.Route if isinstance(op, ops.Combine) else None], [op.out])
 
     def _row_shares(self, x: Activations) -> int:
         """A lone row is split only if that is worth moving it between cores."""
-        return min(self._threads, max(1, x.width // 1024)) if self._tokens == 1 or x.last_only else 1
+        return min(self._threads, max(1, x.width // 1024)) if self._count(x) == 1 else 1
 
     def _routing(self, route: ops.Route) -> tuple[int, int]:
         return self._addresses[ops.Route], route.chosen * self._tokens
@@ -123,7 +147,13 @@ class Lowering:
         match op:
             case ops.Embed():
                 kernel = Kernel(layout.embed, (self._store.layout(op.table),))
-                self._add_rowwise(op, kernel, (address(op.table), self._places.ids, *rows(op.out), op.table.groups))
+                self._add_rowwise(
+                    op, kernel, (address(op.table), self._places.ids.ctypes.data, *rows(op.out), op.table.groups)
+                )
+            case ops.Given():
+                pass
+            case ops.Join():
+                self._add_rowwise(op, Kernel(rowwise.join, ((op.x.width, op.y.width),)), rows(op.x, op.y, op.out))
             case ops.Norm():
                 kernel = Kernel(rowwise.rms_norm, (op.x.width, len(op.weight), op.epsilon))
                 self._add_rowwise(op, kernel, (*rows(op.x), address(op.weight), *rows(op.out)))
@@ -145,6 +175,8 @@ class Lowering:
             case ops.Combine():
                 kernel = Kernel(experts.combine, (op.route.logits.width, op.route.chosen, op.out.width))
                 self._add_rowwise(op, kernel, (*rows(op.x, op.out), *self._routing(op.route), padded(op.out.width)))
+            case ops.Last() if self._tentative:
+                self._add_rowwise(op, Kernel(rowwise.join, ((op.x.width,),)), rows(op.x, op.out))
             case ops.Last():
                 self.body_steps = len(self._tasks)
                 kernel = Kernel(rowwise.last_row, (op.x.width,))
@@ -169,7 +201,7 @@ class Lowering:
         if self._prepared.get(form) is not x:
             self._prepared[form], shares = x, self._row_shares(x)
             arguments = *self._rows(x), *place, x.width // matrix.coding.group, shares
-            self._add(Task(Kernel(layout.prepare, (form,)), arguments, shares, single=x.last_only), [x], [form])
+            self._add(Task(Kernel(layout.prepare, (form,)), arguments, shares, single=self._is_single(x)), [x], [form])
         return form, *place
 
     def _division(self, matrix: Matrix, one_token: bool, multiple: int) -> tuple[tuple[int, ...], int, int]:
@@ -183,7 +215,7 @@ class Lowering:
         return (1,) if one_token else form.token_tiles, panels, min(panels, round_up(wanted, multiple))
 
     def _product(self, op: ops.Product) -> None:
-        store, matrix, single = self._store, op.matrix, op.out.last_only
+        store, matrix, single = self._store, op.matrix, self._is_single(op.out)
         source, *x = self._prepare(op.x, matrix)
         tiles, panels, shares = self._division(matrix, self._tokens == 1 or single, self._threads)
         residual = self._rows(op.residual) if op.residual else (store.address(None), 0)
@@ -192,7 +224,8 @@ class Lowering:
             Kernel(layout.multiply, (store.layout(matrix), tiles)),
             (matrix.groups, panels, shares, _PROMPT_SPAN),
         )
-        self._add(Task(kernel, (*places, *sizes), shares, _PROMPT_SPAN, single), [source, op.residual], [op.out])
+        task = Task(kernel, (*places, *sizes), shares, _PROMPT_SPAN, single, weight_bytes=store.size_of(matrix))
+        self._add(task, [source, op.residual], [op.out])
 
     def _expert_product(self, op: ops.ExpertProduct) -> None:
         store, matrix, route = self._store, op.matrices[0], op.route
@@ -210,24 +243,32 @@ class Lowering:
 
     def _attend(self, op: ops.Attend) -> None:
         store, heads, span = self._store, op.heads, attention.token_span(op.heads)
-        cache = self._cache_at[op.cache_of or op], self._places.block_bytes // 2
+        cache = self._places.cache[op.cache_of or op], self._places.block_bytes // 2
         tables = store.address(op.rotary), *map(store.address, op.norms or (None, None))
-        kernel = Kernel(attention.remember, (heads, Rotation.of(op), op.cache_of is None))
+        kernel = Kernel(attention.remember, (heads, Rotation.of(op), op.cache_of is None, op.ahead))
         arguments = *self._rows(op.q, op.k or op.q, op.v or op.q), *cache, *tables
         self._add(Task(kernel, arguments, heads.keys, span), [op.k, op.v], [op.q])
         kernel = Kernel(attention.attend, (heads, self._tokens == 1))
         self._add(Task(kernel, (*self._rows(op.q), *cache, *self._rows(op.out)), heads.keys, span), [op.q], [op.out])
 
     def _delta(self, op: ops.Delta) -> None:
-        address, state, (taps, channels) = self._store.address, self._state_at[op], op.taps.shape
-        arguments: tuple[int, ...] = *self._rows(op.qkv), address(op.taps), channels, state, channels
-        items = channels // recurrent.CHANNELS_IN_AN_ITEM
-        self._add(Task(Kernel(recurrent.convolve, (taps,)), arguments, items, self._tokens), [], [op.qkv])
-        kernel = Kernel(recurrent.delta_rule, (op.shape, op.epsilon))
-        arguments = (
-            *self._rows(op.qkv, op.alpha, op.beta, op.out),
-            address(op.rate),
-            address(op.bias),
-            state + op.taps[1:].nbytes,
-        )
-        self._add(Task(kernel, arguments, op.shape.value_heads, self._tokens), ops.inputs(op), [op.out])
+        address, state, (taps, channels) = self._store.address, self._places.state[op], op.taps.shape
+        convolved = self._convolved if self._tentative else op.qkv
+        filtering = *self._rows(op.qkv, convolved), address(op.taps), channels, state, channels
+        gates = address(op.rate), address(op.bias)
+        mixing = *self._rows(convolved, op.alpha, op.beta, op.out), *gates, state + op.taps[1:].nbytes
+
+        def tasks(*, tentative: bool) -> tuple[Task, Task]:
+            first, second = (
+                Kernel(recurrent.convolve, (taps, tentative)),
+                Kernel(recurrent.delta_rule, (op.shape, op.epsilon, tentative)),
+            )
+            return (
+                Task(first, filtering, channels // recurrent.CHANNELS_IN_AN_ITEM, self._tokens),
+                Task(second, mixing, op.shape.value_heads, self._tokens),
+            )
+
+        convolve, mix = tasks(tentative=self._tentative)
+        self._add(convolve, [op.qkv], [convolved])
+        self._add(mix, [convolved, op.alpha, op.beta], [op.out])
+        self._replayed += tasks(tentative=False) if self._tentative else ()

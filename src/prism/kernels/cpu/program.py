@@ -1,5 +1,7 @@
 """A plan on the CPU, with the memory that it uses."""
 
+from itertools import accumulate
+
 import numpy as np
 
 from prism.kernels.cpu.lowering import Lowering, Places, cache_bytes, state_bytes
@@ -8,21 +10,81 @@ from prism.kernels.cpu.store import WeightStore
 from prism.kernels.cpu.team import Team
 from prism.kernels.memory import Pages
 from prism.kernels.operations import Vector
-from prism.kernels.plan import Pace, Plan, cache_blocks
+from prism.kernels.plan import MOST_CHECKED, Pace, Plan, cache_blocks
 
 CHUNK = 192
 
 
-class CpuProgram:
-    """See `prism.kernels.plan.Program`."""
+class Passes:
+    """The ways to run one plan."""
 
-    def __init__(self, plan: Plan, team: Team, chunk: int = CHUNK) -> None:
-        self.chunk, self.plan, self.team = chunk, plan, team
-        self.store = WeightStore(plan, team.compiler.target)
+    def __init__(self, plan: Plan, team: Team, chunk: int, *, checks: bool) -> None:
+        self.plan, self.team, self.chunk, self._checks = plan, team, chunk, checks
+
+    def lower(self, store: WeightStore, places: Places, *, in_convoy: bool) -> None:
+        self._ids = places.ids
+
+        def lowering(tokens: int, *, tentative: bool = False) -> Lowering:
+            few = in_convoy and (tokens == 1 or tentative)
+            return Lowering(self.plan, store, self.team, places, tokens, tentative=tentative, in_convoy=few)
+
+        self._latest = self._token = lowering(1)
+        self._prompt = lowering(self.chunk)
+        self._check = lowering(MOST_CHECKED, tentative=True) if self._checks else self._prompt
+
+    @property
+    def logits(self) -> Vector:
+        return self._latest.logits[0]  # type: ignore[no-any-return]
+
+    @property
+    def hidden(self) -> Vector:
+        """The rows of `Plan.hidden` from the last pass, and unused ones after them."""
+        assert self.plan.hidden
+        return self._latest.array(self.plan.hidden)
+
+    def lowered(self, tokens: int) -> Lowering:
+        return self._token if tokens == 1 else self._prompt
+
+    def forward(self, tokens: list[int], start: int, pace: Pace, *, logits: bool, given: Vector | None = None) -> None:
+        """`given` has the rows of `Plan.given`."""
+        self._latest = lowered = self.lowered(len(tokens))
+        self._ids[: len(tokens)] = tokens
+        if self.plan.given:
+            lowered.array(self.plan.given)[: len(tokens)] = given
+        self.team.run(lowered.schedule, pace, len(tokens), start, None if logits else lowered.body_steps)
+
+    def check(self, tokens: list[int], start: int, pace: Pace) -> Vector:
+        """The logits after each of a few tokens. A recurrent state stays as it was, until `accept`."""
+        self._latest = self._check
+        self._ids[: len(tokens)] = tokens
+        self.team.run(self._check.schedule, pace, len(tokens), start)
+        return self._check.logits[: len(tokens)]
+
+    def accept(self, count: int, pace: Pace) -> None:
+        """Move the recurrent state past the first tokens of the last check."""
+        if self._check.replay.tasks:
+            self.team.run(self._check.replay, pace, count)
+
+    def rest(self) -> None:
+        for lowered in {self._prompt, self._check}:
+            lowered.scratch.release()
+
+
+class CpuProgram(Passes):
+    """See `prism.kernels.plan.Program`. A drafter's plan shares its weights' pages, its cache blocks and its state."""
+
+    def __init__(
+        self, plan: Plan, team: Team, chunk: int = CHUNK, *, checks: bool = False, drafter: Plan | None = None
+    ) -> None:
+        super().__init__(plan, team, chunk, checks=checks)
+        self.drafter = drafter and Passes(drafter, team, chunk, checks=drafter.is_recurrent)
+        both = Plan([*plan.operations, *(drafter.operations if drafter else ())])
+        self._operations = both.operations
+        self.store = WeightStore(both, team.compiler.target)
         self.descriptors: list[int] = []
         self.weight_bytes = self.store.size
-        self.block_bytes = sum(map(cache_bytes, plan.operations)) or 4096  # budgets count in blocks, so one has a size
-        self.state_bytes = sum(map(state_bytes, plan.operations))
+        self.block_bytes = sum(map(cache_bytes, both.operations)) or 4096  # budgets count in blocks, so one has a size
+        self.state_bytes = sum(map(state_bytes, both.operations))
         self.state = Pages(self.state_bytes, huge=self.state_bytes >= 4 << 20) if self.state_bytes else None
 
     def spare_memory(self) -> int:
@@ -30,35 +92,29 @@ class CpuProgram:
 
     def load(self, context: int) -> None:
         self.store.load(context, self.team.threads)
-        blocks = cache_blocks(context)
-        self.cache = Pages(blocks * self.block_bytes, huge=self.block_bytes >= 1 << 20)
-        self.ids = np.zeros(self.chunk, np.int32)
-        places = Places(
-            self.ids.ctypes.data, self.cache.address, self.block_bytes, self.state.address if self.state else 0
+        self.cache = Pages(cache_blocks(context) * self.block_bytes, huge=self.block_bytes >= 1 << 20)
+        cache_at, state_at = (
+            dict(zip(self._operations, accumulate(map(size, self._operations), initial=first), strict=False))
+            for size, first in (
+                (cache_bytes, self.cache.address),
+                (state_bytes, self.state.address if self.state else 0),
+            )
         )
-        self._token, self._prompt = (Lowering(self.plan, self.store, self.team, places, n) for n in (1, self.chunk))
-        self._latest = self._token
+        places = Places(np.zeros(self.chunk, np.int32), cache_at, self.block_bytes, state_at)
+        self.lower(self.store, places, in_convoy=True)
+        if self.drafter:
+            self.drafter.lower(self.store, places, in_convoy=False)
 
     def attach(self) -> None:
         """A fork has all that it needs."""
-
-    @property
-    def logits(self) -> Vector:
-        return self._latest.logits
-
-    def lowered(self, tokens: int) -> Lowering:
-        return self._token if tokens == 1 else self._prompt
-
-    def forward(self, tokens: list[int], start: int, pace: Pace, *, logits: bool) -> None:
-        self._latest = lowered = self.lowered(len(tokens))
-        self.ids[: len(tokens)] = tokens
-        self.team.run(lowered.schedule, pace, len(tokens), start, None if logits else lowered.body_steps)
 
     def forget(self, keep: int) -> None:
         self.cache.release(cache_blocks(keep) * self.block_bytes)
 
     def rest(self) -> None:
-        self._prompt.scratch.release()
+        super().rest()
+        if self.drafter:
+            self.drafter.rest()
 
     def export_cache(self, positions: int) -> memoryview:
         return self.cache.bytes[: cache_blocks(positions) * self.block_bytes].data

@@ -4,26 +4,26 @@ import math
 
 from prism.kernels.cpu.compiler import Step
 from prism.kernels.cpu.dense import accumulate
-from prism.kernels.cpu.rowwise import write_dot
+from prism.kernels.cpu.rowwise import write_copy, write_dot
 from prism.kernels.emit import F32, Value, Variable
 from prism.kernels.operations import DeltaShape
 
 CHANNELS_IN_AN_ITEM = 128
 
 
-def convolve(code: Step, taps: int) -> None:
-    """Convolve each channel over time, in place, and apply SiLU. The state is the last inputs."""
-    x, weights, state, lanes = code.rows(), code.rows(), code.rows(), code.target.lanes
+def convolve(code: Step, taps: int, tentative: bool) -> None:
+    """Convolve each channel over time, and apply SiLU. The state is the last inputs, and stays if `tentative`."""
+    x, out, weights, state, lanes = code.rows(), code.rows(), code.rows(), code.rows(), code.target.lanes
     with code.loop(code.item * CHANNELS_IN_AN_ITEM, (code.item + 1) * CHANNELS_IN_AN_ITEM, lanes) as at:
         earlier = [Variable((state[tap] + at).load(lanes)) for tap in range(taps - 1)]
         with code.loop(0, code.tokens) as token:
             window, total = [*(one.value for one in earlier), (x[token] + at).load(lanes)], code.zeros(F32, lanes)
             for tap, value in enumerate(window):
                 total = value.fma((weights[tap] + at).load(lanes), total)
-            (x[token] + at).store(total * total.sigmoid())
+            (out[token] + at).store(total * total.sigmoid())
             for one, value in zip(earlier, window[1:], strict=True):
                 one.value = value
-        for tap, one in enumerate(earlier):
+        for tap, one in enumerate(() if tentative else earlier):
             (state[tap] + at).store(one.value)
 
 
@@ -37,13 +37,15 @@ def _softplus(x: Value) -> Value:
     return series.fma(ratio, x.max(0))
 
 
-def delta_rule(code: Step, shape: DeltaShape, epsilon: float) -> None:
+def delta_rule(code: Step, shape: DeltaShape, epsilon: float, tentative: bool) -> None:
     """An item is a V head. Its state is cut into strips of columns, each of which stays in L1 for all tokens."""
     qkv, alpha, beta, out = code.rows(), code.rows(), code.rows(), code.rows()
     rate, bias, states = code.array(), code.array(), code.array()
     head, size, lanes = code.item, shape.size, code.target.lanes
     for at, width in code.sweep(size, 4 * lanes):
         state = states + (head * size + at) * size
+        if tentative:
+            write_copy(code, state, state := code.stack(F32, size * width), size * width)
         pieces = [(first, min(lanes, width - first)) for first in range(0, width, lanes)]
         with code.loop(0, code.tokens) as token:
             q = qkv[token] + head % shape.key_heads * size

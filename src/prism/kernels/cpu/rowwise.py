@@ -67,6 +67,12 @@ def last_row(code: Step, width: int) -> None:
     write_copy(code, x[code.tokens - 1], out[0], width)
 
 
+def join(code: Step, widths: tuple[int, ...]) -> None:
+    parts, out = [code.rows() for _ in widths], code.rows()
+    for index, part in enumerate(parts):
+        write_copy(code, part[code.item], out[code.item] + sum(widths[:index]), widths[index])
+
+
 def hadamard(code: Step, block: int, inverse: bool) -> None:
     x, signs, out, blocks, shares = code.rows(), code.array(), code.rows(), code.integer(), code.integer()
     token, share, lanes = code.item // shares, code.item % shares, min(block, code.target.lanes)

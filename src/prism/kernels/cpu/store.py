@@ -1,5 +1,6 @@
 """A plan's weights, repacked once into read-only huge pages that every fork shares."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -23,7 +24,10 @@ class WeightStore:
         self.size = 0
         for matrix in plan.matrices():
             self._offsets[matrix] = self.size
-            self.size += round_up(int(np.prod(self._shape(matrix))), 128)
+            self.size += round_up(self.size_of(matrix), 128)
+
+    def size_of(self, matrix: Matrix) -> int:
+        return math.prod(self._shape(matrix))
 
     def layout(self, matrix: Matrix) -> Layout:
         if isinstance(matrix.coding, Levels):
@@ -38,7 +42,7 @@ class WeightStore:
 
     def _pack(self, matrix: Matrix) -> None:
         layout, shape = self.layout(matrix), self._shape(matrix)
-        panels = self._pages.array(self._offsets[matrix], int(np.prod(shape)), np.uint8).reshape(shape)
+        panels = self._pages.array(self._offsets[matrix], self.size_of(matrix), np.uint8).reshape(shape)
         for first, blocks in matrix.pieces(layout.panel_rows):
             panel = first // layout.panel_rows
             layout.pack(blocks, panels[panel : panel + len(blocks.codes) // layout.panel_rows])

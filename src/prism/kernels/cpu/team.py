@@ -6,13 +6,12 @@ nobody waits for a thread that holds no item, and threads can come and go at any
 """
 
 import threading
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from llvmlite import ir
 
+from prism.kernels.cpu import convoy
 from prism.kernels.cpu.compiler import Compiler, Step
 from prism.kernels.emit import I32, I64, Pointer, Value, Variable
 from prism.kernels.kernel import Kernel
@@ -21,12 +20,14 @@ from prism.kernels.plan import Pace
 SLICE_NS = 4_000_000  # between calls of `pace`
 _LINGER_NS = 1_500_000  # a helper spins through the gap between two tokens, and then sleeps
 _SPINS = 256
+_CACHED_BYTES = 24 << 20  # smaller weights stay in the cache with no convoy
 
 # Words of the control block. Those that change with each item have cache lines of their own.
 _NEXT, _DONE, _READY = 0, 16, 32
-_ALLOWED, _BASE, _END, _TABLE, _MARKS, _TOKENS, _START = range(48, 55)
+_ALLOWED, _BASE, _END, _TABLE, _MARKS, _TOKENS, _START, _SLICES, _RELAY, _RELAY_WORDS = range(48, 58)
+_SLICE = 64  # of the weights, that the leader reads next; -1 outside a convoy
 # Words of a step's row.
-_FUNCTION, _SHARES, _SPAN, _SINGLE, _WAITS, _ARGUMENTS = range(6)
+_FUNCTION, _SHARES, _SPAN, _SINGLE, _WAITS, _BYTES_BEFORE, _ITEM_BYTES, _ARGUMENTS = range(8)
 _ROW_WORDS = 24
 # Tickets at which a step starts and ends, and at which its phase and the next one end.
 _FIRST, _LAST, _PHASE_END, _NEXT_PHASE_END = range(4)
@@ -42,25 +43,24 @@ class Task:
     span: int = 1
     single: bool = False  # it sees one token, however many the pass has
     waits: bool = True  # for every step before it
+    weight_bytes: int = 0  # that it reads, the same for every sequence
 
 
 class Schedule:
-    """Steps in the form that threads read."""
+    """Steps in the form that threads read. One `in_convoy` may give its core away, and one that `is_long` leaves it."""
 
-    def __init__(self, compiler: Compiler, tasks: Sequence[Task]) -> None:
-        self.tasks = tasks
+    def __init__(
+        self, compiler: Compiler, tasks: Sequence[Task], *, in_convoy: bool = False, is_long: bool = False
+    ) -> None:
+        self.tasks, self.is_long, before = tasks, is_long, 0
         self._table = np.zeros((len(tasks), _ROW_WORDS), np.int64)
         self._marks = np.zeros((len(tasks), 4), np.int64)
         for row, task in zip(self._table, tasks, strict=True):
-            words = [compiler.address(task.kernel), task.shares, task.span, task.single, task.waits, *task.arguments]
-            row[: len(words)] = words
+            words = [compiler.address(task.kernel), task.shares, task.span, task.single, task.waits]
+            words += before, task.weight_bytes // task.shares, *task.arguments
+            row[: len(words)], before = words, before + task.weight_bytes
+        self.slices = before // convoy.SLICE_BYTES + 1 if in_convoy and before > _CACHED_BYTES else 0
         self.table, self.marks = self._table.ctypes.data, self._marks.ctypes.data
-
-
-def _now(code: Step) -> Value:
-    clock = code.stack(I64, 2)
-    code.call("clock_gettime", I32, code.value(time.CLOCK_MONOTONIC, I32), clock)
-    return clock[0] * 1_000_000_000 + clock[1]
 
 
 def _begin(code: Step) -> None:
@@ -85,7 +85,8 @@ def _begin(code: Step) -> None:
     (control + _READY).update("max", marks[_PHASE_END])
 
 
-def _write_item(code: Step, control: Pointer, ticket: Value, base: Variable, step: Variable) -> None:
+def _write_item(code: Step, control: Pointer, ticket: Value, base: Variable, step: Variable) -> Value:
+    """Gives the bytes of weights that the pass has read by the end of the item."""
     # The schedule cannot change while this thread holds one of its tickets.
     step.value = step.value.where(base.value.equals(control[_BASE]), 0)
     base.value = control[_BASE]
@@ -94,12 +95,27 @@ def _write_item(code: Step, control: Pointer, ticket: Value, base: Variable, ste
         step.value += 1
     row, mark = code.pointer(control[_TABLE], I64) + step.value * _ROW_WORDS, marks + 4 * step.value
     phase_end, next_end = mark[_PHASE_END], mark[_NEXT_PHASE_END]
-    function = code.builder.inttoptr(row[_FUNCTION].ir, ir.FunctionType(I64, [I64] * 4).as_pointer())
-    arguments = code.builder.ptrtoint((row + _ARGUMENTS).ir, I64)
+    arguments = Value(code, code.builder.ptrtoint((row + _ARGUMENTS).ir, I64))
     tokens = control[_TOKENS].where(row[_SINGLE].equals(0), 1)
-    code.builder.call(function, [arguments, (ticket - mark[_FIRST]).ir, tokens.ir, control[_START].ir])
+    item = ticket - mark[_FIRST]
+    code.call_step(row[_FUNCTION], arguments, item, tokens, control[_START])
+    reached = row[_BYTES_BEFORE] + (item + 1) * row[_ITEM_BYTES]
     with code.when(((control + _DONE).update("add", 1) + 1).equals(phase_end)):
         (control + _READY).update("max", next_end)
+    return reached
+
+
+def _write_relay(code: Step, control: Pointer, reached: Value, until: Variable, patience: Value) -> None:
+    """At the start of a slice, an actor with one core offers it to those behind."""
+    place = reached // convoy.SLICE_BYTES
+    with code.when((control[_SLICES] > 0) & place.differs(control[_SLICE])):
+        control[_SLICE] = place
+        with code.when(control[_ALLOWED].equals(1) & control[_RELAY_WORDS].differs(0)):
+            outcome = code.call_step(control[_RELAY], control[_RELAY_WORDS], place, control[_SLICES], place)
+            with code.when(outcome.equals(convoy.LEAVE)):
+                code.finish(0)
+            with code.when(outcome.equals(convoy.SLEPT)):
+                until.value = code.clock() + patience
 
 
 def _work(code: Step) -> None:
@@ -107,19 +123,21 @@ def _work(code: Step) -> None:
     control, (rank, patience) = code.pointer(code.arguments[0], I64), code.arguments[1:3]
     leads = rank.equals(0)
     base, step, spins = (Variable(code.value(-1)) for _ in range(3))
-    until = Variable(_now(code) + patience)
+    until = Variable(code.clock() + patience)
     with code.repeat(lambda: rank < (control + _ALLOWED).read()):
         ticket = (control + _NEXT).read()
         spins.value += 1
         with code.when(ticket < (control + _READY).read()), code.when((control + _NEXT).swap_if(ticket, ticket + 1)):
-            _write_item(code, control, ticket, base, step)
+            reached = _write_item(code, control, ticket, base, step)
+            with code.when(leads):
+                _write_relay(code, control, reached, until, patience)
             spins.value = code.value(0)
         with code.when(leads & (ticket >= control[_END])), code.when((control + _DONE).read() >= control[_END]):
             code.finish(1)
         with code.when(spins.value > 0):
             code.pause()
         with code.when((spins.value % _SPINS).equals(0)):
-            now = _now(code)
+            now = code.clock()
             until.value = until.value.where(leads | (spins.value > 0), now + patience)
             with code.when(now > until.value):
                 code.finish(0)
@@ -148,9 +166,22 @@ class Team:
     def __init__(self, compiler: Compiler, threads: int) -> None:
         self.compiler, self.threads = compiler, threads
         self._begin, self._work, self._abandon, self._swap = map(compiler.function, (_begin, _work, _abandon, _swap))
-        self._block = np.zeros(64, np.int64)
+        self._block = np.zeros(80, np.int64)
         self._control, self._address = self._block.data, self._block.ctypes.data
+        self._control[_RELAY], self._control[_SLICE] = compiler.address(Kernel(convoy.relay)), -1
         self._alarms: list[threading.Event] = []
+
+    def join_convoys(self, words: int) -> None:
+        """`words` is the address of this actor's words for `convoy.relay`."""
+        self._control[_RELAY_WORDS] = words
+
+    @property
+    def place(self) -> int:
+        """The slice of the weights that it needs next, or -1 if it is in no convoy."""
+        return self._control[_SLICE]
+
+    def leave_convoy(self) -> None:
+        self._control[_SLICE] = -1
 
     def _help(self, rank: int, alarm: threading.Event) -> None:
         while alarm.wait():
@@ -176,7 +207,10 @@ class Team:
 
     def run(self, schedule: Schedule, pace: Pace, tokens: int = 1, start: int = 0, steps: int | None = None) -> None:
         """Run the schedule, or its first `steps`. If `pace` raises, the work stops before the error goes on."""
+        if schedule.is_long:
+            self.leave_convoy()
         control, cores = self._control, pace()
+        control[_SLICES] = schedule.slices
         control[_TABLE], control[_MARKS] = schedule.table, schedule.marks
         control[_TOKENS], control[_START] = tokens, start
         self._begin(self._address, steps or len(schedule.tasks), 0, 0)

@@ -1,0 +1,1 @@
+"""Measure a model's speed on this machine, through the public interface."""

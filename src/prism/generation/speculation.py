@@ -1,0 +1,84 @@
+"""Get the logits for a reply's next token, checking guesses at later ones in the same pass when that should pay.
+
+The sampler sees the same logits, bit for bit and in the same order, as it would without guesses. So they cannot change
+a reply, whatever its options.
+"""
+
+import time
+from collections import deque
+from itertools import accumulate
+from operator import mul
+
+from prism.generation.cache import TokenCache
+from prism.generation.control import Control
+from prism.generation.guesses import Source
+from prism.kernels.operations import Vector
+from prism.kernels.plan import CACHE_BLOCK
+
+_LEAST_GAIN = 1.1
+_SHARED_SLOPE = 0.85  # when sessions share their passes over the weights, a token costs little but its arithmetic
+
+
+class Costs:
+    """What an actor has measured. Noise only ever slows a pass, so estimates fall at once and rise slowly."""
+
+    def __init__(self) -> None:
+        self.token = 0.0  # seconds for a pass of one
+        self.slope = 0.4  # each further token in a pass, as a share of that
+
+    def add(self, tokens: int, seconds: float) -> None:
+        if tokens == 1:
+            self.token = min(seconds, 1.05 * self.token or seconds)
+        elif self.token:
+            self.slope = max(0.02, min((seconds / self.token - 1) / (tokens - 1), 1.2 * self.slope + 0.02))
+
+
+class Speculator:
+    """For one reply. With `fixed`, the last source always makes all its guesses."""
+
+    def __init__(
+        self, cache: TokenCache, control: Control, sources: list[Source], costs: Costs, *, fixed: bool
+    ) -> None:
+        self._cache, self._control, self._sources, self._costs, self._fixed = cache, control, sources, costs, fixed
+        self._ahead: deque[tuple[int, Vector]] = deque()  # guesses, with the logits that follow them
+        self.forwards = self.drafted = self.accepted = 0
+        costs.slope = min(costs.slope, 0.7)  # or one bad measurement would rule out ever making another
+
+    def _guesses(self, context: list[int], room: int) -> list[int]:
+        """From the source, and in the number, that promise the most tokens a second."""
+        if self._fixed:
+            return self._sources[-1].guess(context, min(room, self._sources[-1].most)) if room else []
+        costs, best, choice = self._costs, _LEAST_GAIN, None
+        slope = costs.slope if self._control.is_alone else max(costs.slope, _SHARED_SLOPE)
+        for source in self._sources:
+            chances = source.chances(context)[:room]
+            each = slope + (source.seconds / costs.token if costs.token else 0.1)
+            for count, expected in enumerate(accumulate(accumulate(chances, mul)), 1):
+                if (gain := (1 + expected) / (1 + count * each)) > best:
+                    best, choice = gain, (source, count)
+        is_measured = costs.token or not self._control.is_alone
+        return choice[0].guess(context, choice[1]) if choice and is_measured else []
+
+    def logits_after(self, context: list[int], wanted: int) -> Vector:
+        """At most `wanted` more tokens will be chosen. The cache may be left behind `context`, until `settle`."""
+        cache, control = self._cache, self._control
+        if self._ahead and self._ahead[0][0] == context[-1]:
+            control.pace()
+            self.accepted += 1
+            cache.confirm()
+            return self._ahead.popleft()[1]
+        self._ahead.clear()
+        self.forwards += 1
+        is_ready = bool(self._sources) and cache.is_ready_for(context, control)
+        # Guesses stay within the cache's last block, so that they never ask for memory.
+        guesses = self._guesses(context, min(wanted - 1, -len(context) % CACHE_BLOCK)) if is_ready else []
+        began = time.perf_counter()
+        if guesses:
+            logits, *later = cache.check([context[-1], *guesses], control)
+            self._ahead += zip(guesses, later, strict=True)
+            self.drafted += len(guesses)
+        else:
+            logits = cache.logits_after(context, control)
+        if is_ready and control.is_alone:
+            self._costs.add(1 + len(guesses), time.perf_counter() - began)
+        return logits  # type: ignore[no-any-return]
