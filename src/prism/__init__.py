@@ -3,6 +3,8 @@
 from prism.actors.session import Session
 from prism.actors.stream import Stream
 from prism.actors.supervisor import Supervisor
+from prism.embed.engine import Engine
+from prism.embed.reports import EngineInfo, EngineStats
 from prism.errors import (
     ContextOverflow,
     DeadlineExceeded,
@@ -33,6 +35,9 @@ __all__ = [
     "CallOptions",
     "ContextOverflow",
     "DeadlineExceeded",
+    "Engine",
+    "EngineInfo",
+    "EngineStats",
     "Event",
     "Info",
     "Message",

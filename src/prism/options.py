@@ -21,6 +21,7 @@ MOST_GUESSES = 15
 _TEMPLATE_VARIABLES = {"messages", "tools", "add_generation_prompt", "enable_thinking", "bos_token", "eos_token"}
 
 Device = Literal["cpu", "cuda", "auto"]
+KvCache = Literal["f16", "q8"]
 SpeculationMode = Literal["auto", "off", "lookup", "mtp"]
 Quant = Literal["BF16", "Q8_0", "Q4_0", "Q1_0", "Q2_0"]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 
 from prism.messages import Message
-from prism.options import Sampling
+from prism.options import KvCache, Sampling
 
 FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "cancelled"]
 
@@ -125,6 +125,7 @@ class Info(msgspec.Struct, frozen=True, kw_only=True):
     file_bytes: int
     weight_bytes: int
     cache_bytes_per_token: int
+    kv_cache: KvCache
     context: int
     longest_context: int
     sampling: Sampling

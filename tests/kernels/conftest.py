@@ -3,16 +3,22 @@ from dataclasses import replace
 import pytest
 
 from prism.kernels.cpu.targets import AVX2, AVX512, TARGETS, VectorCode, supported_targets
+from prism.kernels.emit import I32
 from tests.support.reference import new_team
 
-# Without AVX-512, its tiles, layouts and unsigned weights still run: each wide instruction becomes two of AVX2's.
-_STAND_IN = replace(AVX512, cpu=AVX2.cpu, features=AVX2.features, byte_quads="")
+# Where the CPU lacks a target, its tiles and layouts still run on AVX2, with the missing instructions spelled out.
 _HALF_AS_WIDE = {AVX512.shuffle: AVX2.shuffle, AVX512.byte_pairs: AVX2.byte_pairs}
 _call = VectorCode.call
 
 
-def _call_in_halves(code, name, result, *arguments):
-    if code.target is not _STAND_IN or name not in _HALF_AS_WIDE:
+def _spelled_out(code, name, result, *arguments):
+    if code.target in TARGETS:
+        return _call(code, name, result, *arguments)
+    if name == code.target.byte_quads:
+        total, unsigned, signed = arguments
+        pairs = unsigned.to(I32, signed=False) * signed.to(I32)
+        return sum((pairs.shuffle(range(first, pairs.lanes, 4)) for first in range(4)), total)
+    if name not in _HALF_AS_WIDE:
         return _call(code, name, result, *arguments)
     half = type(result)(result.element, result.count // 2)
     low, high = (
@@ -24,9 +30,11 @@ def _call_in_halves(code, name, result, *arguments):
 
 @pytest.fixture(scope="session", params=TARGETS, ids=lambda target: target.name)
 def team(request):
-    target = request.param if request.param in supported_targets() else _STAND_IN
-    if target is _STAND_IN and AVX2 not in supported_targets():
-        pytest.skip(f"this CPU lacks {request.param.name}")
+    target = request.param
+    if target not in supported_targets():
+        if AVX2 not in supported_targets():
+            pytest.skip(f"this CPU lacks {target.name}")
+        target = replace(target, cpu=AVX2.cpu, features=AVX2.features)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(VectorCode, "call", _call_in_halves)
+        patch.setattr(VectorCode, "call", _spelled_out)
         yield new_team(target, threads=3)

@@ -9,7 +9,7 @@ from prism.kernels.cpu.compiler import Compiler
 from prism.kernels.cpu.dot import DotLayout
 from prism.kernels.cpu.layout import multiply
 from prism.kernels.cpu.lookup import LookupLayout
-from prism.kernels.cpu.targets import AVX2, AVX512, PORTABLE, X86, choose_target
+from prism.kernels.cpu.targets import AVX2, AVX512, AVX_VNNI, NEON, PORTABLE, TARGETS, choose_target
 from prism.kernels.emit import F32, I16
 from prism.kernels.kernel import Kernel
 from prism.kernels.matrix import Integers, Levels
@@ -45,17 +45,25 @@ def test_exp(team):
     np.testing.assert_array_equal(apply(team, 2, edges, np.float32), [0, 0, 0, 1, np.nan, 1, 1, 1])
 
 
-@pytest.mark.skipif(not X86, reason="LLVM is set up for this machine's family only")
-@pytest.mark.parametrize(("target", "register", "dot"), [(AVX512, "zmm", "vpdpbusd"), (AVX2, "ymm", "vpmaddubsw")])
-def test_tiles_use_the_intended_instructions_and_stay_in_registers(target, register, dot, tmp_path):
-    for layout, instruction in [
-        (LookupLayout(target, Levels((-1, 1), 128)), "vpshufb"),
-        (DotLayout(target, Integers((8,))), dot),
-    ]:
+# For each target: its look-up, its product of bytes, and a vector's store to the stack.
+X86_SPILL = r"vmovdq\w+\s+%.mm\d+, .*\(%r[sb]p"
+INSTRUCTIONS = {
+    AVX512: (r"vpshufb\s.*%zmm", r"vpdpbusd\s.*%zmm", X86_SPILL),
+    AVX_VNNI: (r"vpshufb\s.*%ymm", r"\{vex\}\s+vpdpbusd\s.*%ymm", X86_SPILL),
+    AVX2: (r"vpshufb\s.*%ymm", r"vpmaddubsw\s.*%ymm", X86_SPILL),
+    NEON: (r"tbl\s.*16b", r"sdot\s.*4s", r"st[rp]\s+q\d+.*Spill"),
+}
+
+
+@pytest.mark.parametrize("target", TARGETS[:-1], ids=lambda target: target.name)
+def test_tiles_use_the_intended_instructions_and_stay_in_registers(target, tmp_path):
+    *wanted, spill = INSTRUCTIONS[target]
+    layouts = LookupLayout(target, Levels((-1, 1), 128)), DotLayout(target, Integers((4,), zero=8))
+    for layout, instruction in zip(layouts, wanted, strict=True):
         text = Compiler(target, tmp_path).assembly(Kernel(multiply, (layout, layout.token_tiles[:1])))
-        uses = len(re.findall(rf"{instruction}\s.*%{register}", text))
+        uses = len(re.findall(instruction, text))
         assert uses >= 64
-        assert len(re.findall(r"vmovdq\w+\s+%.mm\d+, .*\(%r[sb]p", text)) < uses / 8
+        assert len(re.findall(spill, text)) < uses / 8
 
 
 def test_a_target_can_be_forced(monkeypatch):

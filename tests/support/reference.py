@@ -45,9 +45,9 @@ def new_team(target=None, threads=2):
     return Team(Compiler(target or choose_target(), cache_root() / "kernels"), threads)
 
 
-def load(path, team=None, context=512):
+def load(path, team=None, context=1024, **options):
     with ModelFile(path) as file:
-        program = CpuProgram(describe(file).plan, team or new_team())
+        program = CpuProgram(describe(file).plan, team or new_team(), **options)
         program.load(context)
     return program
 

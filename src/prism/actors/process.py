@@ -50,7 +50,13 @@ class Child:
             mine.callback(os.close, words)
             passed = [far.fileno(), lifeline, *shared]
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"prism.actors.child.{name}", *map(str, passed)],
+                [
+                    sys.executable,
+                    "-PE" if sys.flags.ignore_environment else "-P",
+                    "-m",
+                    f"prism.actors.child.{name}",
+                    *map(str, passed),
+                ],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=mouth,

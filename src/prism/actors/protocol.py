@@ -17,7 +17,7 @@ import msgspec
 
 from prism.errors import ContextOverflow, ModelError, PrismError, RejectedInput, SessionFault
 from prism.messages import Prompt
-from prism.options import Count, Device, Options, Positive, Quant, Speculation
+from prism.options import Count, Device, KvCache, Options, Positive, Quant, Speculation
 from prism.replies import Event, Info, Progress, Reply
 
 T = TypeVar("T")
@@ -65,6 +65,7 @@ class Load(_Message, frozen=True):
     cache_dir: str | None = None
     quant: Quant | None = None
     device: Device = "cpu"
+    kv_cache: KvCache = "f16"
     guessing: Speculation = Speculation()
     path: str = ""
     other_path: str = ""  # of the draft, or of the file with the prediction block

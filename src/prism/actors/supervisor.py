@@ -22,6 +22,7 @@ from prism.messages import Prompt, Turn, as_messages, chat_prompt, raw_prompt, w
 from prism.options import (
     CallOptions,
     Device,
+    KvCache,
     PromptOptions,
     Speculation,
     SpeculationMode,
@@ -65,6 +66,7 @@ class Supervisor:
         cache_dir: str | os.PathLike[str] | None = None,
         quant: str | None = None,
         device: Device = "cpu",
+        kv_cache: KvCache = "f16",
         speculation: SpeculationMode = "auto",
         draft: str | os.PathLike[str] | None = None,
         draft_tokens: int | None = None,
@@ -86,6 +88,7 @@ class Supervisor:
             "cache_dir": os.fspath(cache_dir) if isinstance(cache_dir, os.PathLike) else cache_dir,
             "quant": None if quant is None else as_quant(quant),
             "device": device,
+            "kv_cache": kv_cache,
             "hang_timeout": hang_timeout,
         }
         self._load, self._progress = checked(given, Load), progress

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 from prism.actors.supervisor import Supervisor
 from prism.cli.terminal import loading
-from prism.options import Device, SpeculationMode
+from prism.options import Device, KvCache, SpeculationMode
 
 
 @Parameter(name="*")
@@ -28,6 +28,9 @@ class Resources:
 
     device: Device = "cpu"
     """Where to compute. `auto` takes a GPU if there is one."""
+
+    kv_cache: KvCache = "f16"
+    """The KV cache's precision. q8 halves its size and speeds up long contexts, at a small cost in accuracy."""
 
     speculation: SpeculationMode = "auto"
     """Where to get guesses at later tokens. They change the speed, and never the reply."""

@@ -24,7 +24,7 @@ from prism.kernels.memory import round_up
 from prism.kernels.plan import CACHE_BLOCK, Plan, Program
 from prism.models.drafters import Drafter, draft_model, prediction_block
 from prism.models.registry import describe
-from prism.options import Device, Sampling, Speculation, checked
+from prism.options import Device, KvCache, Sampling, Speculation, checked
 from prism.text.template import ChatTemplate
 from prism.text.tokenizer import Tokenizer, check_tokenizer
 from prism.weights.file import ModelFile
@@ -78,6 +78,7 @@ class Runtime:
         device: Device = "cpu",
         speculation: Speculation = _NO_SPECULATION,
         other: ModelFile | None = None,
+        kv_cache: KvCache = "f16",
     ) -> None:
         """`other` is the file that `speculation` names."""
         self._file, self.speculation = file, speculation
@@ -86,10 +87,11 @@ class Runtime:
         self.sampling = _sampling_defaults(file)
         self.team = Team(Compiler(choose_target(), cache / "kernels"), threads)
         asks_for_guesses = speculation.speculation in ("lookup", "mtp") or other is not None or speculation.mtp_fixed
-        if asks_for_guesses and device == "cuda":
-            raise RejectedInput("speculation runs only on the CPU", "speculation")
+        cpu_option = "speculation" if asks_for_guesses else "kv_cache" if kv_cache != "f16" else None
+        if cpu_option and device == "cuda":
+            raise RejectedInput(f"this {cpu_option} runs only on the CPU", cpu_option)
         plan = self.model.plan
-        self.gpu = None if asks_for_guesses else _gpu_for(device, plan)
+        self.gpu = None if cpu_option else _gpu_for(device, plan)
         self.drafter = None if self.gpu else self._drafter(other)
         self.looks_up = not self.gpu and speculation.speculation in ("auto", "lookup") and not speculation.mtp_fixed
         self.follower: Follower | None = None
@@ -99,7 +101,7 @@ class Runtime:
         else:
             checks, drafter = speculation.speculation != "off", self.drafter
             self.program = program = CpuProgram(
-                plan, self.team, checks=checks, drafter=drafter.plan if drafter else None
+                plan, self.team, checks=checks, drafter=drafter.plan if drafter else None, narrow_cache=kv_cache == "q8"
             )
             if drafter and program.drafter:
                 self.follower = Follower(program, program.drafter, has_cache=drafter.has_cache)

@@ -40,7 +40,7 @@ class Loader:
             self._file_bytes = file.size
             threads = request.threads or usable_cores()
             self._runtime = runtime = Runtime(
-                file, threads, cache_root(request.cache_dir), request.device, request.guessing, other
+                file, threads, cache_root(request.cache_dir), request.device, request.guessing, other, request.kv_cache
             )
             self._memory = request.memory or runtime.program.spare_memory()
             longest, affordable = runtime.model.longest_context, runtime.context_within(self._memory)
@@ -81,6 +81,7 @@ class Loader:
             file_bytes=self._file_bytes,
             weight_bytes=program.weight_bytes,
             cache_bytes_per_token=program.block_bytes // CACHE_BLOCK,
+            kv_cache=request.kv_cache,
             context=runtime.context,
             longest_context=runtime.model.longest_context,
             sampling=runtime.sampling,

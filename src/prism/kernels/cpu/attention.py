@@ -1,8 +1,7 @@
-"""Causal attention over a half-precision cache.
+"""Causal attention.
 
-The cache is cut into blocks of positions. For each layer and KV head a block holds keys as (dimension, position) and
-values as (position, dimension), so both products broadcast a scalar over a vector. Softmax runs block by block, and
-blocks start at fixed positions, so a token's result does not depend on the chunk that it came in.
+Softmax runs block by block within a segment of positions, and then segments are merged in order. Both start at fixed
+positions, so a token's result depends neither on the chunk that it came in nor on which thread took which segment.
 """
 
 import math
@@ -11,76 +10,18 @@ from functools import reduce
 
 from prism.kernels.cpu.compiler import Step
 from prism.kernels.cpu.dense import accumulate
-from prism.kernels.cpu.rowwise import write_copy, write_norm
-from prism.kernels.emit import F32, I16, I32, Pointer, Value
-from prism.kernels.kernel import Rotation, rotary_turn
-from prism.kernels.memory import round_up
+from prism.kernels.cpu.kv import CacheLayout, write_load
+from prism.kernels.emit import F32, I8, I32, Pointer, Value, size_of
+from prism.kernels.kernel import Rows
 from prism.kernels.operations import Heads
 from prism.kernels.plan import CACHE_BLOCK
 
-_QUERIES_IN_AN_ITEM = 48
+SEGMENT = 4 * CACHE_BLOCK
+_MASS, _PEAK, _SUMS = 0, 16, 32  # the floats of a query's record: a vector of weights' sums, the top score, the result
 
 
-def padded_size(heads: Heads) -> int:
-    return round_up(heads.size, 16)
-
-
-def head_halves(heads: Heads) -> int:
-    """Half floats in one block of one KV head."""
-    return CACHE_BLOCK * (heads.size + padded_size(heads))
-
-
-def token_span(heads: Heads) -> int:
-    return max(1, _QUERIES_IN_AN_ITEM // heads.group)
-
-
-def _write_rotation(code: Step, head: Pointer, table: Pointer, position: Value, rotation: Rotation) -> None:
-    pairs = rotation.pairs
-    for at, lanes in code.sweep(pairs, code.target.lanes):
-        cos, sin = rotary_turn(table + at, position, pairs, lanes)
-        if rotation.neighbours:
-            both = (head + 2 * at).load(2 * lanes)
-            first, second = both.shuffle(range(0, 2 * lanes, 2)), both.shuffle(range(1, 2 * lanes, 2))
-        else:
-            first, second = (head + at).load(lanes), (head + at + pairs).load(lanes)
-        first, second = first * cos - second * sin, first * sin + second * cos
-        # Queries and keys meet only each other, so neighbours need not be interleaved again.
-        (head + (2 * at if rotation.neighbours else at)).store(first)
-        (head + (2 * at + lanes if rotation.neighbours else at + pairs)).store(second)
-
-
-def remember(code: Step, heads: Heads, rotation: Rotation, has_keys: bool, ahead: int) -> None:
-    """Norm and rotate queries in place, and likewise cache keys and values. An item is a KV head of a span."""
-    q, k, v, cache = code.rows(), code.rows(), code.rows(), code.rows(I16)
-    table, q_weight, k_weight = code.array(), code.array(), code.array()
-    kv_head, first, size = code.item % heads.keys, code.item // heads.keys * token_span(heads), heads.size
-
-    key, normed_value = code.stack(F32, size), code.stack(F32, size)
-
-    def place(head: Pointer, weight: Pointer, out: Pointer, position: Value) -> None:
-        if rotation.norm_epsilon is not None:
-            write_norm(code, head, weight, out, size, rotation.norm_epsilon)
-        elif out is not head:
-            write_copy(code, head, out, size)
-        _write_rotation(code, out, table, position, rotation)
-
-    with code.loop(first, (first + token_span(heads)).min(code.tokens)) as token:
-        position = code.start + token
-        with code.loop(kv_head * heads.group, (kv_head + 1) * heads.group) as head:
-            place(query := q[token] + head * size, q_weight, query, position + ahead)
-        if not has_keys:
-            return
-        place(k[token] + kv_head * size, k_weight, key, position)
-        value = v[token] + kv_head * size
-        if heads.norm_values and rotation.norm_epsilon is not None:
-            write_norm(code, value, None, value := normed_value, size, rotation.norm_epsilon)
-        block, offset = cache[position // CACHE_BLOCK] + kv_head * head_halves(heads), position % CACHE_BLOCK
-        for at, lanes in code.sweep(size, code.target.lanes):
-            halves = code.to_half((key + at).load(lanes))
-            for lane in range(lanes):
-                block[(at + lane) * CACHE_BLOCK + offset] = halves.shuffle([lane])
-            row = block + (size * CACHE_BLOCK + offset * padded_size(heads))
-            (row + at).store(code.to_half((value + at).load(lanes)))
+def record_floats(form: CacheLayout) -> int:
+    return _SUMS + form.padded
 
 
 def _write_product(
@@ -92,9 +33,9 @@ def _write_product(
     keep: Sequence[Value] | None,
     ahead: Value | None,
 ) -> None:
-    """out[r] = keep[r] * out[r] + scalars[r] . matrix, for a half-precision matrix of `shape`.
+    """out[r] = keep[r] * out[r] + scalars[r] . matrix, for a cached matrix of `shape`.
 
-    The matrix that lies `ahead` of this one is fetched meanwhile.
+    The matrix that lies `ahead` bytes on is fetched meanwhile.
     """
     (count, width), lanes = shape, code.target.lanes
     vectors = min(8, 1 << ((code.target.registers * 3 // 4 // len(out)).bit_length() - 1))
@@ -108,78 +49,145 @@ def _write_product(
         def row_of(index: Value, at: Value = at, piece: int = piece) -> list[Value]:
             row = matrix + (index * width + at)
             if ahead is not None:
-                for line in range(0, piece, 32):
-                    code.prefetch(row + (ahead + line), level=2)
-            return [code.from_half((row + offset).load(lanes)) for offset in range(0, piece, lanes)]
+                for line in range(0, piece * size_of(matrix.element), 64):
+                    code.prefetch(row.view(I8) + (ahead + line), level=2)
+            return [write_load(code, row + offset, lanes) for offset in range(0, piece, lanes)]
 
         for row, sums in zip(places, accumulate(code, start, count, scalars, row_of), strict=True):
             for place, total in zip(row, sums, strict=True):
                 place.store(total)
 
 
-def _write_softmax(code: Step, scores: Pointer, visible: Value, peak: Pointer, mass: Pointer, heads: Heads) -> Value:
+def _write_softmax(
+    code: Step, scores: Pointer, visible: Value, record: Pointer, heads: Heads, scales: Pointer | None
+) -> Value:
     """Turn a block's scores into weights, and give the factor by which the earlier blocks' weights shrink."""
     lanes, offsets = code.target.lanes, range(0, CACHE_BLOCK, code.target.lanes)
-    scaled = []
+    scaled, masks = [], []
     for at in offsets:
         age = visible.to(I32) - code.constant(I32, range(at, at + lanes))  # 1 for the query's own position
-        seen = (age > 0) & (age <= heads.window) if heads.window else age > 0
-        scaled.append(((scores + at).load(lanes) * heads.scale).where(seen, -math.inf))
-    highest = reduce(Value.max, scaled).fold(Value.max).max(peak.load())
+        masks.append((age > 0) & (age <= heads.window) if heads.window else age > 0)
+        score = (scores + at).load(lanes) * heads.scale
+        scaled.append((score * (scales + at).load(lanes) if scales else score).where(masks[-1], -math.inf))
+    highest = reduce(Value.max, scaled).fold(Value.max).max(record[_PEAK])
     weights = [(score - highest).exp() for score in scaled]
-    for at, weight in zip(offsets, weights, strict=True):
-        (scores + at).store(weight)
-    shrink = (peak.load() - highest).exp()
-    peak.store(highest)
-    mass.store(mass.load(lanes).fma(shrink, reduce(Value.__add__, weights)))
+    for at, weight, seen in zip(offsets, weights, masks, strict=True):
+        (scores + at).store((weight * (scales + (CACHE_BLOCK + at)).load(lanes)).where(seen, 0) if scales else weight)
+    shrink = (record[_PEAK] - highest).exp()
+    record[_PEAK] = highest
+    (record + _MASS).store((record + _MASS).load(lanes).fma(shrink, reduce(Value.__add__, weights)))
     return shrink
 
 
-def attend(code: Step, heads: Heads, one_token: bool) -> None:
-    """An item is a KV head with all its query heads, for a span of tokens, so a block is read once for them all."""
-    q, cache, out = code.rows(), code.rows(I16), code.rows()
-    lanes, size, padded, span = code.target.lanes, heads.size, padded_size(heads), token_span(heads)
-    spans = (code.tokens + span - 1) // span
-    # One token's queries fit a tile or two exactly, and it waits on memory rather than on arithmetic.
-    tiles = sorted({min(heads.group, 6), heads.group % 6} - {0}, reverse=True) if one_token else [6, 2, 1]
-    ahead = cache.stride if one_token else None
-    kv_head, first = code.item % heads.keys, (spans - 1 - code.item // heads.keys) * span  # the longest go first
-    tokens = (code.tokens - first).min(span)
-    queries, most = tokens * heads.group, span * heads.group
-    sums, masses, peaks = code.stack(F32, most * padded), code.stack(F32, most * lanes), code.stack(F32, most)
-    scores, shrinks = code.stack(F32, tiles[0] * CACHE_BLOCK), code.stack(F32, tiles[0])
+class _Item:
+    """A KV head with all its query heads, for a span of tokens, so that a block is read once for them all."""
 
-    def token(query: Value) -> Value:
-        return first + query // heads.group
+    def __init__(self, code: Step, form: CacheLayout, number: Value, most_tokens: int) -> None:
+        self._code, self._form, heads = code, form, form.heads
+        spans = (code.tokens + form.span - 1) // form.span
+        self._kv_head, self._first = (
+            number % heads.keys,
+            (spans - 1 - number // heads.keys) * form.span,
+        )  # longest first
+        tokens, self._most_tokens = (code.tokens - self._first).min(form.span), most_tokens
+        self._queries, self._end = tokens * heads.group, code.start + self._first + tokens
+        oldest = (code.start + self._first + 1 - heads.window).max(0) if heads.window else code.value(0)
+        self._oldest = oldest // CACHE_BLOCK * CACHE_BLOCK
+        self.segments = oldest // SEGMENT, (self._end + SEGMENT - 1) // SEGMENT
 
-    def column(query: Value) -> Value:
-        return (kv_head * heads.group + query % heads.group) * size
+    def _token(self, query: Value) -> Value:
+        return self._first + query // self._form.heads.group
 
-    with code.loop(0, queries) as query:
-        peaks[query] = -3e38  # finite, so that a block outside the window changes nothing
-        (masses + query * lanes).store(code.zeros(F32, lanes))
-        for at in range(0, padded, lanes):
-            (sums + (query * padded + at)).store(code.zeros(F32, lanes))
-    oldest = (code.start + first + 1 - heads.window).max(0) // CACHE_BLOCK * CACHE_BLOCK if heads.window else 0
-    with code.loop(oldest, code.start + first + tokens, CACHE_BLOCK) as position:
-        keys = cache[position // CACHE_BLOCK] + kv_head * head_halves(heads)
-        seen = code.start + 1 - position
-        for query, count in code.tiles(0, queries, tiles):
-            tile, rows = [query + index for index in range(count)], [scores + i * CACHE_BLOCK for i in range(count)]
-            filled = (seen + token(tile[-1])).min(CACHE_BLOCK)
-            with code.when(filled > 0):
-                sources = [q[token(r)] + column(r) for r in tile]
-                _write_product(code, keys, (size, CACHE_BLOCK), sources, rows, None, ahead)
-                with code.loop(query, query + count) as r:
-                    row = scores + (r - query) * CACHE_BLOCK
-                    shrinks[r - query] = _write_softmax(
-                        code, row, seen + token(r), peaks + r, masses + r * lanes, heads
-                    )
-                keep, totals = [shrinks[index] for index in range(count)], [sums + r * padded for r in tile]
-                _write_product(code, keys + size * CACHE_BLOCK, (filled, padded), rows, totals, keep, ahead)
-    with code.loop(0, queries) as query:
-        factor = 1 / (masses + query * lanes).load(lanes).sum()
-        for offset, piece in code.sweep(size, lanes):
-            (out[token(query)] + (column(query) + offset)).store(
-                (sums + (query * padded + offset)).load(piece) * factor
-            )
+    def _place(self, rows: Rows, query: Value) -> Pointer:
+        heads = self._form.heads
+        return rows[self._token(query)] + (self._kv_head * heads.group + query % heads.group) * heads.size
+
+    def _record(self, records: Pointer, query: Value) -> Pointer:
+        return records + query * record_floats(self._form)
+
+    def new_records(self) -> Pointer:
+        queries = min(self._most_tokens, self._form.span) * self._form.heads.group
+        return self._code.stack(F32, queries * record_floats(self._form))
+
+    def stored_records(self, partials: Rows, segment: Value) -> Pointer:
+        """Where a segment's records wait for `merge`."""
+        group = self._form.heads.group
+        return self._record(partials[segment], (self._kv_head * self._most_tokens + self._first) * group)
+
+    def clear(self, records: Pointer) -> None:
+        code = self._code
+        with code.loop(0, self._queries) as query:
+            for at in range(0, record_floats(self._form), code.target.lanes):
+                (self._record(records, query) + at).store(code.zeros(F32, code.target.lanes))
+            self._record(records, query)[_PEAK] = -3e38  # finite, so that what lies outside the window changes nothing
+
+    def attend(self, q: Rows, cache: Rows, segment: Value, records: Pointer) -> None:
+        code, form, heads = self._code, self._form, self._form.heads
+        # One token's queries fit a tile or two exactly. A few tokens wait on memory rather than on arithmetic.
+        is_one, is_few = self._most_tokens == 1, self._most_tokens < CACHE_BLOCK
+        tiles = sorted({min(heads.group, 6), heads.group % 6} - {0}, reverse=True) if is_one else [6, 2, 1]
+        ahead = cache.stride if is_few else None
+        scores, shrinks = code.stack(F32, tiles[0] * CACHE_BLOCK), code.stack(F32, tiles[0])
+        self.clear(records)
+        first, end = (segment * SEGMENT).max(self._oldest), ((segment + 1) * SEGMENT).min(self._end)
+        with code.loop(first, end, CACHE_BLOCK) as position:
+            keys, values, scales = form.parts(cache[position // CACHE_BLOCK], self._kv_head)
+            seen = code.start + 1 - position
+            for query, count in code.tiles(0, self._queries, tiles):
+                tile, rows = [query + index for index in range(count)], [scores + i * CACHE_BLOCK for i in range(count)]
+                filled = (seen + self._token(tile[-1])).min(CACHE_BLOCK)
+                with code.when(filled > 0):
+                    sources = [self._place(q, r) for r in tile]
+                    _write_product(code, keys, (heads.size, CACHE_BLOCK), sources, rows, None, ahead)
+                    with code.loop(query, query + count) as r:
+                        row, record = scores + (r - query) * CACHE_BLOCK, self._record(records, r)
+                        shrinks[r - query] = _write_softmax(
+                            code, row, seen + self._token(r), record, heads, scales if form.narrow else None
+                        )
+                    keep, sums = [shrinks[at] for at in range(count)], [self._record(records, r) + _SUMS for r in tile]
+                    _write_product(code, values, (filled, form.padded), rows, sums, keep, ahead)
+
+    def add(self, totals: Pointer, records: Pointer) -> None:
+        code, lanes = self._code, self._code.target.lanes
+        with code.loop(0, self._queries) as query:
+            total, record = self._record(totals, query), self._record(records, query)
+            highest = total[_PEAK].max(record[_PEAK])
+            keep, take = ((one[_PEAK] - highest).exp() for one in (total, record))
+            total[_PEAK] = highest
+            for at in (_MASS, *range(_SUMS, record_floats(self._form), lanes)):
+                (total + at).store((record + at).load(lanes).fma(take, (total + at).load(lanes) * keep))
+
+    def finish(self, totals: Pointer, out: Rows) -> None:
+        code = self._code
+        with code.loop(0, self._queries) as query:
+            total = self._record(totals, query)
+            factor = 1 / (total + _MASS).load(code.target.lanes).sum()
+            for at, lanes in code.sweep(self._form.heads.size, code.target.lanes):
+                (self._place(out, query) + at).store((total + (_SUMS + at)).load(lanes) * factor)
+
+
+def attend(code: Step, form: CacheLayout, most_tokens: int) -> None:
+    q, cache, out, item = code.rows(), code.rows(I8), code.rows(), _Item(code, form, code.item, most_tokens)
+    totals, records = item.new_records(), item.new_records()
+    item.clear(totals)
+    with code.loop(*item.segments) as segment:
+        item.attend(q, cache, segment, records)
+        item.add(totals, records)
+    item.finish(totals, out)
+
+
+def attend_in_shares(code: Step, form: CacheLayout, most_tokens: int) -> None:
+    """For when there are too few KV heads to go round the threads. An item has a share of the segments."""
+    q, cache, partials, shares = code.rows(), code.rows(I8), code.rows(), code.integer()
+    item, share = _Item(code, form, code.item // shares, most_tokens), code.item % shares
+    first, count = item.segments[0], item.segments[1] - item.segments[0]
+    with code.loop(first + count * share // shares, first + count * (share + 1) // shares) as segment:
+        item.attend(q, cache, segment, item.stored_records(partials, segment))
+
+
+def merge(code: Step, form: CacheLayout, most_tokens: int) -> None:
+    partials, out, item = code.rows(), code.rows(), _Item(code, form, code.item, most_tokens)
+    item.clear(totals := item.new_records())
+    with code.loop(*item.segments) as segment:
+        item.add(totals, item.stored_records(partials, segment))
+    item.finish(totals, out)

@@ -15,9 +15,9 @@ from prism.kernels.integers import factor, quad_codes
 from prism.kernels.matrix import RUN, Blocks, Integers
 
 _STRIPS = 2
-# A prepared run is its bytes, their float32 unit, and for each part its int32 sum and that sum times the unit.
+# A prepared run is a float32 unit, for each part its int32 sum and that sum times the unit, and the rounded numbers.
 # Longer runs under one unit cost accuracy.
-_UNIT, _SUMS, _TOTALS, _RUN_BYTES = RUN, RUN + 4, RUN + 12, RUN + 20
+_UNIT, _SUMS, _TOTALS, _NUMBERS = 0, 4, 12, 20
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,20 @@ class DotLayout(Layout):
         return self._word_bytes + 2 * self.coding.scales * self.panel_rows
 
     @property
+    def _is_signed(self) -> bool:
+        return self.coding.signed or bool(self.coding.table)
+
+    @property
+    def _number_bytes(self) -> int:
+        return 1 + Dots.takes_words(self.target, self._is_signed)
+
+    @property
+    def _run_bytes(self) -> int:
+        return _NUMBERS + RUN * self._number_bytes
+
+    @property
     def prepared_bytes(self) -> int:
-        return self.coding.runs * _RUN_BYTES
+        return self.coding.runs * self._run_bytes
 
     @property
     def token_tiles(self) -> tuple[int, ...]:
@@ -58,10 +70,14 @@ class DotLayout(Layout):
     def write_prepare(self, code: Step, x: Pointer, group: Value, out: Pointer) -> None:
         size = self.coding.part
         with code.loop(0, self.coding.runs) as run:
-            values, place = (x + (group * self.coding.group + run * RUN)).load(RUN), out + run * _RUN_BYTES
+            values, place = (x + (group * self.coding.group + run * RUN)).load(RUN), out + run * self._run_bytes
             largest = values.abs().view(I32).fold(Value.max).view(F32)  # compared as integers, so that NaN wins
             rounded, unit = (values * (127 / (largest + 1e-30))).rounded(), largest * (1 / 127)
-            place.store(rounded.to(I8))
+            if self._number_bytes == 1:
+                (place + _NUMBERS).store(rounded.to(I8))
+            else:
+                words = rounded.to(I16).shuffle([quad + at for quad in range(0, RUN, 4) for at in (0, 2, 1, 3)])
+                (place + _NUMBERS).view(I16).store(words)
             (place + _UNIT).view(F32).store(unit)
             for part in range(RUN // size):
                 total = rounded.shuffle(range(part * size, (part + 1) * size)).sum()
@@ -91,15 +107,16 @@ class DotLayout(Layout):
     def _write_sums(self, code: Step, run: Pointer, inputs: Sequence[Pointer], part: int) -> list[list[Value]]:
         """Exact sums over one part of a run, by token and strip."""
         coding, lanes, quads = self.coding, self.target.lanes, self.coding.part // 4
-        largest = None if coding.signed or coding.table else 2**coding.bits - 1
+        largest = None if self._is_signed else 2**coding.bits - 1
         starts = [(x + _SUMS).view(I32)[part] for x in inputs]
         sums = [[Dots(code, start, coding.zero, largest) for _ in range(_STRIPS)] for start in starts]
         for quad in range(part * quads, (part + 1) * quads):
             strips = [self._codes(code, run, strip * lanes, lanes, quad) for strip in range(_STRIPS)]
             for x, totals in zip(inputs, sums, strict=True):
-                four = x.view(I32)[quad].broadcast(lanes).view(I8)
+                numbers = (x + (_NUMBERS + 4 * quad * self._number_bytes)).view(I32)
+                first, second = (numbers[at].broadcast(lanes) for at in (0, self._number_bytes - 1))
                 for total, codes in zip(totals, strips, strict=True):
-                    total.add(codes, four)
+                    total.add(codes, first, second)
         return [[total.sum() for total in totals] for totals in sums]
 
     def write_tile(self, code: Step, panel: Pointer, groups: Value, tokens: Sequence[Pointer]) -> list[list[Value]]:
@@ -110,7 +127,7 @@ class DotLayout(Layout):
             place.store(code.zeros(F32, lanes))
         with code.loop(0, groups) as group, code.loop(0, coding.runs) as run:
             weights, share = panel + group * self.group_bytes, self.group_bytes // coding.runs
-            inputs = [token + (group * self.prepared_bytes + run * _RUN_BYTES) for token in tokens]
+            inputs = [token + (group * self.prepared_bytes + run * self._run_bytes) for token in tokens]
             prefetch(code, weights + run * share, 0, share)
             for part in range(RUN // coding.part):
                 sums = self._write_sums(code, weights.view(I32) + run * (coding.bits * rows), inputs, part)

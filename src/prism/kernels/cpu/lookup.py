@@ -128,7 +128,6 @@ class LookupLayout(Layout):
         self, code: Step, steps: Iterator[list[Value]], tables: Sequence[Pointer], first: int
     ) -> list[list[Value]]:
         """For each token, int16 sums over the run of look-ups from `first` on."""
-        width = self.target.vector_bytes
         sums: dict[tuple[int, int, int], Value] = {}
         for step, indices in zip(range(first, first + self._run), steps, strict=False):
             for token, token_tables in enumerate(tables):
@@ -137,15 +136,11 @@ class LookupLayout(Layout):
                     for strip in range(STRIPS):
                         found, key = code.look_up(table, indices[strip]), (token, strip, digit)
                         sums[key] = code.pinned(sums[key] + found if key in sums else found)
-        places = code.constant(I8, [1, self._radix] * (width // 2))
-        halves = [
-            [at // 16 * 16 + half + at % 16 // 2 + at % 2 * width for at in range(width)] for half in (0, 8)
-        ]  # interleave within each 16 bytes
         return [
             [
-                code.byte_pairs(places, sums[token, strip, 0].shuffle(half, sums[token, strip, 1]))
+                code.digit_sums(sums[token, strip, 0], sums[token, strip, 1], self._radix, half)
                 for strip in range(STRIPS)
-                for half in halves
+                for half in range(2)
             ]
             for token in range(len(tables))
         ]

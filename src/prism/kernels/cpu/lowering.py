@@ -1,5 +1,6 @@
 """Lower a plan to steps for the thread team."""
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prism.kernels import operations as ops
-from prism.kernels.cpu import attention, experts, layout, recurrent, rowwise
+from prism.kernels.cpu import attention, experts, kv, layout, recurrent, rowwise
 from prism.kernels.cpu.store import WeightStore
 from prism.kernels.cpu.team import Schedule, Task, Team
 from prism.kernels.kernel import Kernel, Rotation
@@ -30,11 +31,13 @@ class Places(NamedTuple):
     cache: dict[ops.Operation, int]  # in the first block
     block_bytes: int
     state: dict[ops.Operation, int]
+    context: int
+    narrow_cache: bool
 
 
-def cache_bytes(op: ops.Operation) -> int:
+def cache_bytes(op: ops.Operation, narrow: bool) -> int:
     """In one block of the KV cache."""
-    return 2 * op.heads.keys * attention.head_halves(op.heads) if isinstance(op, ops.Attend) and op.k else 0
+    return op.heads.keys * kv.CacheLayout(op.heads, narrow).head_bytes if isinstance(op, ops.Attend) and op.k else 0
 
 
 def state_bytes(op: ops.Operation) -> int:
@@ -103,7 +106,7 @@ class Lowering:
         return rows.reshape(-1, _stride(x))[:, : x.width]
 
     def _sizes(self, plan: Plan) -> dict[Hashable, int]:
-        """Bytes for each slot, for the prepared activations of each layout, and for the routing."""
+        """Bytes for each slot, for the prepared activations of each layout, the routing, and attention's segments."""
         sizes: dict[Hashable, int] = {x: 4 * _stride(x) * self._count(x) for x in self._slots.values()}
         for op in plan.operations:
             if isinstance(op, ops.Product | ops.ExpertProduct):
@@ -112,6 +115,9 @@ class Lowering:
             elif isinstance(op, ops.Route):
                 size = experts.routing_bytes(op.logits.width, op.chosen, self._tokens)
                 sizes[ops.Route] = max(sizes.get(ops.Route, 0), size)
+            elif isinstance(op, ops.Attend) and self._segment_shares(op) > 1:
+                size = 4 * self._partials_stride(op) * -(-self._places.context // attention.SEGMENT)
+                sizes[ops.Attend] = max(sizes.get(ops.Attend, 0), size)
         return sizes
 
     def _rows(self, *results: Activations) -> tuple[int, ...]:
@@ -241,15 +247,31 @@ class Lowering:
         task = Task(kernel, (*weights, *x, *self._rows(op.out), *self._routing(route), *sizes), items, self._tokens)
         self._add(task, [source, ops.Route], [op.out])
 
+    def _segment_shares(self, op: ops.Attend) -> int:
+        is_short = (self._tokens == 1 or self._tentative) and op.heads.keys < 3 * self._threads
+        return self._threads // math.gcd(self._threads, op.heads.keys) if is_short else 1
+
+    def _partials_stride(self, op: ops.Attend) -> int:
+        form = kv.CacheLayout(op.heads, self._places.narrow_cache)
+        return self._tokens * op.heads.queries * attention.record_floats(form)
+
     def _attend(self, op: ops.Attend) -> None:
-        store, heads, span = self._store, op.heads, attention.token_span(op.heads)
-        cache = self._places.cache[op.cache_of or op], self._places.block_bytes // 2
+        store, keys, form = self._store, op.heads.keys, kv.CacheLayout(op.heads, self._places.narrow_cache)
+        cache, shape = (self._places.cache[op.cache_of or op], self._places.block_bytes), (form, self._tokens)
         tables = store.address(op.rotary), *map(store.address, op.norms or (None, None))
-        kernel = Kernel(attention.remember, (heads, Rotation.of(op), op.cache_of is None, op.ahead))
+        kernel = Kernel(kv.remember, (form, Rotation.of(op), op.cache_of is None, op.ahead))
         arguments = *self._rows(op.q, op.k or op.q, op.v or op.q), *cache, *tables
-        self._add(Task(kernel, arguments, heads.keys, span), [op.k, op.v], [op.q])
-        kernel = Kernel(attention.attend, (heads, self._tokens == 1))
-        self._add(Task(kernel, (*self._rows(op.q), *cache, *self._rows(op.out)), heads.keys, span), [op.q], [op.out])
+        self._add(Task(kernel, arguments, keys, form.span), [op.k, op.v], [op.q])
+        q, out = self._rows(op.q), self._rows(op.out)
+        if (shares := self._segment_shares(op)) == 1:
+            self._add(Task(Kernel(attention.attend, shape), (*q, *cache, *out), keys, form.span), [op.q], [op.out])
+            return
+        partials = self._addresses[ops.Attend], self._partials_stride(op)
+        task = Task(
+            Kernel(attention.attend_in_shares, shape), (*q, *cache, *partials, shares), keys * shares, form.span
+        )
+        self._add(task, [op.q], [ops.Attend])
+        self._add(Task(Kernel(attention.merge, shape), (*partials, *out), keys, form.span), [ops.Attend], [op.out])
 
     def _delta(self, op: ops.Delta) -> None:
         address, state, (taps, channels) = self._store.address, self._places.state[op], op.taps.shape

@@ -1,5 +1,6 @@
 """A plan on the CPU, with the memory that it uses."""
 
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -74,16 +75,24 @@ class CpuProgram(Passes):
     """See `prism.kernels.plan.Program`. A drafter's plan shares its weights' pages, its cache blocks and its state."""
 
     def __init__(
-        self, plan: Plan, team: Team, chunk: int = CHUNK, *, checks: bool = False, drafter: Plan | None = None
+        self,
+        plan: Plan,
+        team: Team,
+        chunk: int = CHUNK,
+        *,
+        checks: bool = False,
+        drafter: Plan | None = None,
+        narrow_cache: bool = False,
     ) -> None:
         super().__init__(plan, team, chunk, checks=checks)
         self.drafter = drafter and Passes(drafter, team, chunk, checks=drafter.is_recurrent)
         both = Plan([*plan.operations, *(drafter.operations if drafter else ())])
-        self._operations = both.operations
+        self._operations, self._narrow_cache = both.operations, narrow_cache
+        self._cache_bytes = partial(cache_bytes, narrow=narrow_cache)
         self.store = WeightStore(both, team.compiler.target)
         self.descriptors: list[int] = []
         self.weight_bytes = self.store.size
-        self.block_bytes = sum(map(cache_bytes, both.operations)) or 4096  # budgets count in blocks, so one has a size
+        self.block_bytes = sum(map(self._cache_bytes, both.operations)) or 4096  # budgets count in blocks
         self.state_bytes = sum(map(state_bytes, both.operations))
         self.state = Pages(self.state_bytes, huge=self.state_bytes >= 4 << 20) if self.state_bytes else None
 
@@ -96,11 +105,13 @@ class CpuProgram(Passes):
         cache_at, state_at = (
             dict(zip(self._operations, accumulate(map(size, self._operations), initial=first), strict=False))
             for size, first in (
-                (cache_bytes, self.cache.address),
+                (self._cache_bytes, self.cache.address),
                 (state_bytes, self.state.address if self.state else 0),
             )
         )
-        places = Places(np.zeros(self.chunk, np.int32), cache_at, self.block_bytes, state_at)
+        places = Places(
+            np.zeros(self.chunk, np.int32), cache_at, self.block_bytes, state_at, context, self._narrow_cache
+        )
         self.lower(self.store, places, in_convoy=True)
         if self.drafter:
             self.drafter.lower(self.store, places, in_convoy=False)

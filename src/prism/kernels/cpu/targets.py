@@ -1,14 +1,15 @@
 """What differs between CPUs: a table of targets, and the few operations that each spells its own way."""
 
+import ctypes
 import os
 import platform
-from dataclasses import dataclass
-from functools import reduce
+import sys
+from dataclasses import dataclass, replace
 
 from llvmlite import binding as llvm
 
 from prism.errors import ModelError
-from prism.kernels.emit import F16, F32, I16, I32, VOID, Code, Pointer, Type, Value, vector
+from prism.kernels.emit import F16, F32, I8, I16, I32, VOID, Code, Pointer, Type, Value, vector
 
 X86 = platform.machine() in ("x86_64", "AMD64")
 
@@ -26,9 +27,8 @@ class Target:
     modern: bool = True  # it has fused multiply-add and converts half floats
     byte_pairs: str = ""  # unsigned times signed bytes, added in pairs
     word_pairs: str = ""
-    sign: str = ""
-    byte_quads: str = ""  # unsigned times signed bytes, added in fours to a sum
-    unsigned_weights: bool = False
+    byte_quads: str = ""  # products of bytes, added in fours to a sum
+    unsigned_weights: bool = False  # in those
 
     @property
     def lanes(self) -> int:
@@ -56,7 +56,22 @@ AVX2 = Target(
     shuffle="llvm.x86.avx2.pshuf.b",
     byte_pairs="llvm.x86.avx2.pmadd.ub.sw",
     word_pairs="llvm.x86.avx2.pmadd.wd",
-    sign="llvm.x86.avx2.psign.b",
+)
+AVX_VNNI = replace(
+    AVX2,
+    name="avx-vnni",
+    features=(*AVX2.features, "avxvnni"),
+    byte_quads="llvm.x86.avx512.vpdpbusd.256",
+    unsigned_weights=True,
+)
+NEON = Target(
+    "neon",
+    "generic",
+    ("dotprod",),
+    vector_bytes=16,
+    registers=32,
+    shuffle="llvm.aarch64.neon.tbl1.v16i8",
+    byte_quads="llvm.aarch64.neon.sdot.v4i32.v16i8",
 )
 PORTABLE = Target(
     "portable",  # what NumPy itself needs: SSE4.2, or any ARM64
@@ -64,15 +79,21 @@ PORTABLE = Target(
     (),
     vector_bytes=16,
     registers=16 if X86 else 32,
-    shuffle="llvm.x86.ssse3.pshuf.b.128" if X86 else "llvm.aarch64.neon.tbl1.v16i8",
+    shuffle="llvm.x86.ssse3.pshuf.b.128" if X86 else NEON.shuffle,
     modern=not X86,
 )
-TARGETS = (AVX512, AVX2, PORTABLE)
+TARGETS = (AVX512, AVX_VNNI, AVX2, PORTABLE) if X86 else (NEON, PORTABLE)
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+
+
+def _arm_features() -> dict[str, bool]:
+    """LLVM reads these from /proc, which a container or an emulator may not show. Every Apple chip has them."""
+    return {"dotprod": sys.platform != "linux" or bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)}
 
 
 def supported_targets() -> list[Target]:
     """Those that this CPU can run, the fastest first."""
-    present = llvm.get_host_cpu_features() if X86 else {}
+    present = llvm.get_host_cpu_features() if X86 else _arm_features()
     return [target for target in TARGETS if all(present.get(feature) for feature in target.features)]
 
 
@@ -140,11 +161,20 @@ class VectorCode(Code):
         left, right = unsigned.view(I16), signed.view(I16)
         return (left & 0xFF) * ((right << 8) >> 8) + left.shifted_down(8) * (right >> 8)
 
-    def word_pairs(self, words: Value) -> Value:
-        """int32 sums of two neighbouring int16s."""
+    def word_pairs(self, words: Value, factors: Value) -> Value:
+        """int32 sums of two neighbouring products of int16s."""
         if self.target.word_pairs:
-            return self.call(self.target.word_pairs, vector(I32, words.lanes // 2), words, words.like(1))
-        return (words.view(I32) >> 16) + ((words.view(I32) << 16) >> 16)
+            return self.call(self.target.word_pairs, vector(I32, words.lanes // 2), words, factors)
+        products = words.to(I32) * factors.to(I32)
+        return products.shuffle(range(0, words.lanes, 2)) + products.shuffle(range(1, words.lanes, 2))
+
+    def digit_sums(self, fine: Value, coarse: Value, radix: int, half: int) -> Value:
+        """fine + radix * coarse as int16s, for the first or the second half of each sixteen bytes."""
+        picked = [at // 8 * 16 + 8 * half + at % 8 for at in range(fine.lanes // 2)]
+        if not self.target.byte_pairs:
+            return fine.shuffle(picked).to(I16) + coarse.shuffle(picked).to(I16) * radix
+        interleaved = fine.shuffle([at + other for at in picked for other in (0, fine.lanes)], coarse)
+        return self.byte_pairs(self.constant(I8, [1, radix] * len(picked)), interleaved)
 
 
 class Dots:
@@ -166,35 +196,36 @@ class Dots:
 
     def _flush(self) -> None:
         if self._pairs is not None:
-            self._widen(self._code.word_pairs(self._pairs))
+            self._widen(self._code.word_pairs(self._pairs, self._pairs.like(1)))
         self._pairs, self._count = None, 0
 
-    def add(self, codes: Value, activations: Value) -> None:
+    @staticmethod
+    def takes_words(target: Target, signed: bool) -> bool:
+        """Whether `add` wants activations as int16s. x86 has no quick product of two signed bytes before VNNI."""
+        return signed and not target.byte_quads
+
+    def add(self, codes: Value, first: Value, second: Value) -> None:
+        """Four activations in each lane: as bytes in `first`, or as words, the even ones and the odd ones."""
         code, target = self._code, self._code.target
-        codes = codes ^ -128 if self._shifted else codes
         if target.byte_quads:
+            operands = [codes ^ -128 if self._shifted else codes, first.view(I8)]
             total = self._start if self._total is None else self._total
-            self._total = code.pinned(
-                code.call(target.byte_quads, total.ir.type, total, codes.view(I32), activations.view(I32))
-            )
+            self._total = code.pinned(code.call(target.byte_quads, total.ir.type, total, *operands))
         elif self._largest is not None:
-            pairs = code.byte_pairs(codes, activations)
+            pairs = code.byte_pairs(codes, first.view(I8))
             self._pairs, self._count = (
                 code.pinned(pairs if self._pairs is None else self._pairs + pairs),
                 self._count + 1,
             )
             if (self._count + 1) * 2 * 127 * self._largest >= 2**15:
                 self._flush()
-        elif target.sign:
-            signed = code.call(target.sign, codes.ir.type, activations, codes)
-            self._widen(code.word_pairs(code.byte_pairs(codes.abs(), signed)))
-        else:
-            products = (codes.to(I16, signed=not self._shifted) * activations.to(I16)).to(I32)
-            self._widen(
-                reduce(Value.__add__, (products.shuffle(range(first, products.lanes, 4)) for first in range(4)))
-            )
+        else:  # each code in the high byte of a word, which takes one instruction
+            self._widen(code.word_pairs(codes.view(I16) << 8, first.view(I16)))
+            self._widen(code.word_pairs(codes.view(I16) & -256, second.view(I16)))
 
     def sum(self) -> Value:
         self._flush()
         assert self._total is not None
-        return self._total if self._code.target.byte_quads else self._total + self._start
+        if self._code.target.byte_quads:
+            return self._total
+        return self._total >> 8 if self._largest is None else self._total + self._start

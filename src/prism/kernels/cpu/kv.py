@@ -1,0 +1,114 @@
+"""The KV cache's layout, and the kernel that fills it.
+
+The cache is cut into blocks of positions. For each layer and KV head a block holds keys as (dimension, position) and
+values as (position, dimension), so both of attention's products broadcast a scalar over a vector. They are half floats,
+or bytes followed by a scale for each key and each value.
+"""
+
+from dataclasses import dataclass
+
+from prism.kernels.cpu.compiler import Step
+from prism.kernels.cpu.rowwise import write_copy, write_norm
+from prism.kernels.emit import F32, I8, I16, I32, Pointer, Value, Variable, size_of
+from prism.kernels.kernel import Rotation, rotary_turn
+from prism.kernels.memory import round_up
+from prism.kernels.operations import Heads
+from prism.kernels.plan import CACHE_BLOCK
+
+_QUERIES_IN_AN_ITEM = 48
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    heads: Heads
+    narrow: bool  # bytes, not half floats
+
+    @property
+    def padded(self) -> int:
+        return round_up(self.heads.size, 16)
+
+    @property
+    def head_bytes(self) -> int:
+        """In one block, for one KV head."""
+        numbers = CACHE_BLOCK * (self.heads.size + self.padded)
+        return numbers + 2 * 4 * CACHE_BLOCK if self.narrow else 2 * numbers
+
+    @property
+    def span(self) -> int:
+        """Tokens in an item."""
+        return max(1, _QUERIES_IN_AN_ITEM // self.heads.group)
+
+    def parts(self, block: Pointer, kv_head: Value) -> tuple[Pointer, Pointer, Pointer]:
+        """A head's keys, its values, and the scales of both."""
+        keys = (block + kv_head * self.head_bytes).view(I8 if self.narrow else I16)
+        values = keys + self.heads.size * CACHE_BLOCK
+        return keys, values, (values + CACHE_BLOCK * self.padded).view(F32)
+
+
+def write_load(code: Step, source: Pointer, lanes: int) -> Value:
+    """Cached numbers as float32, without their scale."""
+    stored = source.load(lanes)
+    return stored.to(I32).to(F32) if size_of(source.element) == 1 else code.from_half(stored)
+
+
+def _write_factor(code: Step, head: Pointer, size: int, scale: Pointer) -> Value:
+    """Store the scale of a head's bytes, and give its inverse."""
+    largest = Variable(code.value(0, I32))
+    for at, lanes in code.sweep(size, 4 * code.target.lanes):  # compared as integers, so that NaN wins
+        largest.value = largest.value.max((head + at).load(lanes).abs().view(I32).fold(Value.max))
+    scale.store(largest.value.view(F32) * (1 / 127))
+    return 127 / (largest.value.view(F32) + 1e-30)
+
+
+def _write_rotation(code: Step, head: Pointer, table: Pointer, position: Value, rotation: Rotation) -> None:
+    pairs = rotation.pairs
+    for at, lanes in code.sweep(pairs, code.target.lanes):
+        cos, sin = rotary_turn(table + at, position, pairs, lanes)
+        if rotation.neighbours:
+            both = (head + 2 * at).load(2 * lanes)
+            first, second = both.shuffle(range(0, 2 * lanes, 2)), both.shuffle(range(1, 2 * lanes, 2))
+        else:
+            first, second = (head + at).load(lanes), (head + at + pairs).load(lanes)
+        first, second = first * cos - second * sin, first * sin + second * cos
+        # Queries and keys meet only each other, so neighbours need not be interleaved again.
+        (head + (2 * at if rotation.neighbours else at)).store(first)
+        (head + (2 * at + lanes if rotation.neighbours else at + pairs)).store(second)
+
+
+def remember(code: Step, form: CacheLayout, rotation: Rotation, has_keys: bool, ahead: int) -> None:
+    """Norm and rotate queries in place, and likewise cache keys and values. An item is a KV head of a span."""
+    q, k, v, cache, heads = code.rows(), code.rows(), code.rows(), code.rows(I8), form.heads
+    table, q_weight, k_weight = code.array(), code.array(), code.array()
+    kv_head, first, size = code.item % heads.keys, code.item // heads.keys * form.span, heads.size
+    key, normed_value = code.stack(F32, size), code.stack(F32, size)
+
+    def place(head: Pointer, weight: Pointer, out: Pointer, position: Value) -> None:
+        if rotation.norm_epsilon is not None:
+            write_norm(code, head, weight, out, size, rotation.norm_epsilon)
+        elif out is not head:
+            write_copy(code, head, out, size)
+        _write_rotation(code, out, table, position, rotation)
+
+    def stored(numbers: Value, factor: Value | None) -> Value:
+        return code.to_half(numbers) if factor is None else (numbers * factor).rounded().to(I8)
+
+    with code.loop(first, (first + form.span).min(code.tokens)) as token:
+        position = code.start + token
+        with code.loop(kv_head * heads.group, (kv_head + 1) * heads.group) as head:
+            place(query := q[token] + head * size, q_weight, query, position + ahead)
+        if not has_keys:
+            return
+        place(k[token] + kv_head * size, k_weight, key, position)
+        value = v[token] + kv_head * size
+        if heads.norm_values and rotation.norm_epsilon is not None:
+            write_norm(code, value, None, value := normed_value, size, rotation.norm_epsilon)
+        (keys, values, scales), offset = form.parts(cache[position // CACHE_BLOCK], kv_head), position % CACHE_BLOCK
+        key_factor, value_factor = (
+            _write_factor(code, head, size, scales + (offset + at)) if form.narrow else None
+            for head, at in ((key, 0), (value, CACHE_BLOCK))
+        )
+        for at, lanes in code.sweep(size, code.target.lanes):
+            column = stored((key + at).load(lanes), key_factor)
+            for lane in range(lanes):
+                keys[(at + lane) * CACHE_BLOCK + offset] = column.shuffle([lane])
+            (values + (offset * form.padded + at)).store(stored((value + at).load(lanes), value_factor))
