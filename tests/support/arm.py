@@ -39,7 +39,7 @@ def run(*arguments, cpu="neoverse-n1"):
     """The default has dot products. A cortex-a72 has not."""
     _install()
     guest = FOLDER / "guest"
-    emulator = [FOLDER / "qemu/bin/qemu-aarch64", "-cpu", cpu, "-L", guest / "aarch64-conda-linux-gnu/sysroot"]
+    emulator = [FOLDER / "qemu/bin/qemu-execve-aarch64", "-cpu", cpu, "-L", guest / "aarch64-conda-linux-gnu/sysroot"]
     settings = ["-E", f"LD_LIBRARY_PATH={guest / 'lib'}", "-E", f"PYTHONPATH={ROOT / 'src'}:{FOLDER / 'packages'}"]
     command = [*emulator, *settings, guest / "bin/python3.11", *arguments]
     return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
