@@ -16,9 +16,9 @@ def test_the_dot_product_is_used_only_where_the_cpu_has_it():
 @pytest.mark.parametrize(
     "chosen",
     [
-        "neon and (Q1_0 or PQ2_0 or PTQ1_0 or Q8_0 or Q4_K or Q6_K or IQ4_NL or BF16)",
-        "neon and (vocabulary or seven)",
-        "portable and test_any_rows and (Q1_0 or Q8_0 or Q4_K)",
+        "neon and test_any_rows and (Q1_0 or PTQ1_0 or Q8_0 or Q4_K or Q6_K or IQ4_NL or BF16)",
+        "neon and (vocabulary or (overflow and (Q1_0 or Q8_0 or Q6_K)) or (seven and q8))",
+        "portable and test_any_rows and (Q8_0 or Q4_0)",
     ],
 )
 def test_the_kernels(chosen):

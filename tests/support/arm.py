@@ -35,15 +35,15 @@ def _install():
     done.write_text(repr(packages))
 
 
-def run(*arguments, cpu="neoverse-n1"):
+def run(*arguments, cpu="neoverse-n1", output=subprocess.PIPE):
     """The default has dot products. A cortex-a72 has not."""
     _install()
     guest = FOLDER / "guest"
     emulator = [FOLDER / "qemu/bin/qemu-execve-aarch64", "-cpu", cpu, "-L", guest / "aarch64-conda-linux-gnu/sysroot"]
     settings = ["-E", f"LD_LIBRARY_PATH={guest / 'lib'}", "-E", f"PYTHONPATH={ROOT / 'src'}:{FOLDER / 'packages'}"]
     command = [*emulator, *settings, guest / "bin/python3.11", *arguments]
-    return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+    return subprocess.run(command, cwd=ROOT, stdout=output, stderr=subprocess.STDOUT, text=True, check=False)
 
 
 if __name__ == "__main__":
-    print(run(*sys.argv[1:]).stdout)
+    sys.exit(run(*sys.argv[1:], output=None).returncode)

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from cyclopts import Parameter
 
@@ -49,9 +50,11 @@ class Resources:
 
 
 @asynccontextmanager
-async def supervising(model: str, resources: Resources, system: str | None = None) -> AsyncIterator[Supervisor]:
+async def supervising(
+    model: str, resources: Resources, system: str | None = None, **options: Any
+) -> AsyncIterator[Supervisor]:
     async with AsyncExitStack() as stack:
         with loading() as progress:
-            supervisor = Supervisor(model, system=system, progress=progress, **vars(resources))
+            supervisor = Supervisor(model, system=system, progress=progress, **vars(resources), **options)
             await stack.enter_async_context(supervisor)
         yield supervisor

@@ -112,9 +112,12 @@ class DotLayout(Layout):
         sums = [[Dots(code, start, coding.zero, largest) for _ in range(_STRIPS)] for start in starts]
         for quad in range(part * quads, (part + 1) * quads):
             strips = [self._codes(code, run, strip * lanes, lanes, quad) for strip in range(_STRIPS)]
-            for x, totals in zip(inputs, sums, strict=True):
+            if self.target.by_lane and quad % 4 == 0:
+                fours = [(x + (_NUMBERS + 4 * quad)).view(I32).load(4) for x in inputs]
+            for token, (x, totals) in enumerate(zip(inputs, sums, strict=True)):
                 numbers = (x + (_NUMBERS + 4 * quad * self._number_bytes)).view(I32)
                 first, second = (numbers[at].broadcast(lanes) for at in (0, self._number_bytes - 1))
+                first = fours[token].shuffle([quad % 4] * lanes) if self.target.by_lane else first
                 for total, codes in zip(totals, strips, strict=True):
                     total.add(codes, first, second)
         return [[total.sum() for total in totals] for totals in sums]

@@ -29,6 +29,7 @@ class Target:
     word_pairs: str = ""
     byte_quads: str = ""  # products of bytes, added in fours to a sum
     unsigned_weights: bool = False  # in those
+    by_lane: bool = False  # they can take their four activations from any lane of a register
 
     @property
     def lanes(self) -> int:
@@ -72,6 +73,7 @@ NEON = Target(
     registers=32,
     shuffle="llvm.aarch64.neon.tbl1.v16i8",
     byte_quads="llvm.aarch64.neon.sdot.v4i32.v16i8",
+    by_lane=True,
 )
 PORTABLE = Target(
     "portable",  # what NumPy itself needs: SSE4.2, or any ARM64
