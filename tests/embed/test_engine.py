@@ -16,12 +16,14 @@ import pytest
 from gguf import TokenType
 
 import prism
-from prism.embed.engine import Engine
+from prism import Engine
 from prism.embed.settings import Settings, load_options
+from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import cpu_seconds, is_gone, wait_until
 from tests.support.tiny import CHATML, END_THINK, MARKERS, START, THINK, TYPES, Tiny, scripted
 
-REFUSED = "mmap=on prefill_chunk=64 mtp=1 mtp_from=a/b mtp_fixed=yes draft=a/b draft_tokens=3 stream=true gpu_exact=1"
+REFUSED = "mmap=on prefill_chunk=64 mtp_fixed=yes draft_tokens=99 mtp=1;draft=a/b mtp=1;speculation=off"
+REFUSED += " stream=true gpu_exact=1"
 REFUSED += " cache_budget_gb=1 resident_mb=0 prefetch_mb=1 expert_cache_mb=1 flash_mbps=1 gpu_moe=on coreml_units=ane"
 REFUSED += " coreml_prefill=auto device=metal device=vulkan"
 
@@ -37,12 +39,11 @@ def engine(tiny):
 def test_load_options_as_people_write_them():
     text = "\ufeff threads = 9 ;; # a comment; max_context=64\r\n\r\nthreads=2\n cache_dir = /a=b \r\n"
     text += "quant=INT8; preload=On"
-    wanted = {"threads": 2, "max_context": 64, "cache_dir": "/a=b", "quant": "Q8_0", "device": "auto"}
+    defaults = {"device": "auto", "speculation": "off"}
+    wanted = {"threads": 2, "max_context": 64, "cache_dir": "/a=b", "quant": "Q8_0"} | defaults
     assert load_options(text, {}) == wanted
     assert load_options(text, {"threads": 3, "quant": None, "mmap": False}) == wanted | {"threads": 3}
-    assert load_options("mmap=1; mmap=NO; threads=4; threads=; max_context=0; draft=; mtp=off", {}) == {
-        "device": "auto"
-    }
+    assert load_options("mmap=1; mmap=NO; threads=4; threads=; max_context=0; draft=; mtp=off", {}) == defaults
 
 
 @pytest.mark.parametrize("item", [*REFUSED.split(), "threads", "threads=-1", "threads=1.5", "mmap=", "quant=q5"])
@@ -257,7 +258,7 @@ def test_it_runs_under_trio_refuses_a_fork_and_ends_when_collected(tiny):
 def test_a_script_stays_light_and_need_not_close_its_engine(tiny):
     script = f"""
 import sys
-from prism.embed.engine import Engine
+from prism import Engine
 engine = Engine({str(tiny)!r})
 engine.send("Hi", lambda *_: True)
 assert "numpy" not in sys.modules
@@ -279,6 +280,18 @@ def test_a_load_can_cancel_its_download_and_the_next_resumes(slow_hub, slow, tmp
     for model in ("org/none", "./none.gguf"):
         with pytest.raises(prism.ModelError, match=model):
             Engine.download(model, cache_dir=tmp_path)
+
+
+def test_speculation_is_reported_and_changes_no_reply(tmp_path):
+    folder = write_checkpoint(tmp_path / "source", "qwen35", predicts=True, mtp_num_hidden_layers=1)
+    model, replies = Engine.download(folder, cache_dir=tmp_path), set()
+    kinds = {"": "None", "mtp=on; mtp_fixed=1; draft_tokens=2": "Mtp", f"mtp_from={model}": "Mtp"}
+    for options, kind in (kinds | {f"draft={model}": "Drafter"}).items():
+        with Engine(model, options) as engine:
+            engine.set("max_tokens", 24)
+            replies.add(tuple(engine.extend("One, two,").token_ids))
+            assert (engine.info.speculative, engine.stats.drafted > 0) == (kind, kind != "None")
+    assert len(replies) == 1
 
 
 def test_a_real_model_remembers_its_conversation(smollm):

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from prism import Engine
 from prism.embed.build import build
-from prism.embed.engine import Engine
 from prism.storage import cache_root
 from tests.support.processes import is_gone, wait_until
 from tests.support.tiny import END_THINK, THINK, scripted
@@ -74,10 +74,10 @@ def test_the_example(library, slow_hub, slow, tmp_path, monkeypatch):
     ]
 
 
-def test_a_plug_in_host_with_no_environment_is_left_as_it_was(library, tiny, tmp_path):
+def test_a_plug_in_host_with_another_environment_is_left_as_it_was(library, tiny, tmp_path):
     host = compiled(Path(__file__).with_name("host.c"), library, tmp_path, "-ldl")
     (tmp_path / "prism.py").write_text("raise SystemExit('the working folder is not for imports')")
-    environment = {"LANG": "C.UTF-8", "PRISM_CACHE_DIR": os.environ["PRISM_CACHE_DIR"]}
+    environment = {"LANG": "C.UTF-8", "PYTHONHOME": "/none", "PRISM_CACHE_DIR": os.environ["PRISM_CACHE_DIR"]}
     done = run(host, shutil.copy(library, tmp_path), tiny, env=environment, cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     *errors, info = done.stdout.splitlines()

@@ -153,9 +153,9 @@ def test_launch_options_are_announced_and_obeyed(tmp_path):
         assert owner.ready["context_tokens"] == 512
         assert owner.ask(frame("count"))["prompt_tokens"] == len("True xhigh True")
     options = ["--context", 40, "--max-output-tokens", 30, "--temperature", 0, "--backend", "scalar", "--no-thinking"]
-    with launched(model, *options, "--row-workers", 2, "--reasons") as owner:
+    with launched(model, *options, "--row-workers", 2, "--reasons", "--speculation", "lookup") as owner:
         announced = {"context_tokens": 40, "max_output_tokens": 30, "temperature": 0, "backend": "scalar"}
-        assert owner.ready.items() >= (announced | {"thinking": False}).items()
+        assert owner.ready.items() >= (announced | {"thinking": False, "speculation": True}).items()
         assert actors(owner)[0].environ()["PRISM_KERNELS"] == "portable"
         room = 40 - len("False xhigh True")
         assert owner.say(max_tokens=room) == owner.say(max_tokens=room) and len(owner.deltas) == room

@@ -15,7 +15,7 @@ from prism.cli.terminal import harmless
 from prism.embed.lines import MAX_FRAME_BYTES, Fatal, Lines, claim
 from prism.embed.worker import DEFAULT_CONTEXT, Launch, serve
 from prism.errors import ModelError, RejectedInput
-from prism.options import Sampling, check_seed, checked
+from prism.options import Sampling, SpeculationMode, check_seed, checked
 
 _HELP = "Serve one session in JSON Lines, on stdin and stdout."
 _LAST_WORDS = {
@@ -28,7 +28,7 @@ _WHOLE = Parameter(converter=lambda _, tokens: int(tokens[0].value))  # by defau
 worker = cyclopts.App(name="worker", help=_HELP, help_flags=(), version_flags=())
 _launcher = cyclopts.App(
     name="prism worker",
-    help=f"{_HELP} Unless told otherwise it computes on one core, with a context of {DEFAULT_CONTEXT}.",
+    help=_HELP,
     help_epilogue="Exit status: 0 when the input ends between requests, and 1 for any failure.",
     version_flags=(),
     config=cyclopts.config.Env("PRISM_", command=False),
@@ -49,6 +49,20 @@ class _Sampling:
     frequency_penalty: float = 0.0
 
 
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class _Resources(Resources):
+    """With the protocol's defaults."""
+
+    threads: int = 1
+    """Cores to compute on."""
+
+    context: int | None = None
+    """The most that a prompt and its `max_tokens` may add up to. By default 8192, if the model holds that."""
+
+    speculation: SpeculationMode = "off"
+
+
 @_launcher.default
 def _generate(
     *,
@@ -61,7 +75,7 @@ def _generate(
     cache_reuse: bool = False,
     reasons: bool = False,
     sampling: _Sampling = _Sampling(),
-    resources: Resources = Resources(),  # noqa: B008
+    resources: _Resources = _Resources(),
 ) -> None:
     """Serve one session.
 
@@ -84,7 +98,7 @@ def _generate(
     reasons
         Add `reason` to error records, and the cause to the line on stderr. A strict owner may refuse such records.
     """
-    resources = replace(resources, threads=row_workers or (1 if resources.threads is None else resources.threads))
+    resources = replace(resources, threads=row_workers or resources.threads)
     if backend == "scalar":
         os.environ["PRISM_KERNELS"], resources = "portable", replace(resources, device="cpu")
     given = {

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from prism.actors.loading import fetch
-from prism.actors.protocol import Load
+from prism.actors.protocol import Fetch
 from prism.actors.session import Session
 from prism.actors.supervisor import Supervisor
 from prism.actors.tasks import Background
@@ -18,7 +18,7 @@ from prism.embed.settings import Settings, load_options
 from prism.embed.turn import Listener, Turn
 from prism.errors import ContextOverflow, ModelError, PrismError, RejectedInput, SessionBusy
 from prism.messages import with_system
-from prism.options import CallOptions, checked
+from prism.options import CallOptions
 from prism.replies import ProgressCallback, Reply
 
 
@@ -66,11 +66,13 @@ class Engine:
 
     @staticmethod
     def download(
-        model: str, *, cache_dir: str | os.PathLike[str] | None = None, progress: Watcher | None = None
+        model: str | os.PathLike[str],
+        *,
+        cache_dir: str | os.PathLike[str] | None = None,
+        progress: Watcher | None = None,
     ) -> Path:
         """The model's GGUF file, found in the cache or else fetched."""
-        given = {"model": model, "cache_dir": cache_dir and os.fspath(cache_dir)}
-        request = checked(given | {"max_sessions": 1, "max_queue": 0, "hang_timeout": 1}, Load)
+        request = Fetch(os.fspath(model), os.fspath(cache_dir) if cache_dir else None, None)
 
         @asynccontextmanager
         async def fetching(report: ProgressCallback) -> AsyncIterator[Path]:

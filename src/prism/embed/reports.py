@@ -7,6 +7,7 @@ import msgspec
 from prism.replies import Info, Stats
 
 _FAMILIES = {"qwen": "Qwen", "gemma3": "Gemma3", "gemma4": "Gemma4"}
+_GUESSERS = {"draft": "Drafter", "mtp": "Mtp", "lookup": "Lookup"}
 
 
 class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -23,7 +24,7 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     device: str
     threads: int
     mmap: bool = False
-    speculative: Literal["None", "Mtp", "Drafter"] = "None"
+    speculative: str
     load_secs: float
     coreml: None = None
     actor_pid: int
@@ -42,6 +43,7 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
             streamed_bytes=info.weight_bytes,
             device="cpu" if info.device == "cpu" else info.kernels,
             threads=info.threads,
+            speculative=next((name for source, name in _GUESSERS.items() if source in info.speculation), "None"),
             load_secs=info.load_secs,
             actor_pid=actor_pid,
         )

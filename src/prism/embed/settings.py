@@ -4,12 +4,12 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
 from prism.errors import RejectedInput
-from prism.options import CallOptions, parse_size
+from prism.options import CallOptions, Device, KvCache, SpeculationMode, parse_size
 
 _Parser = Callable[[str], Any]
 
@@ -49,6 +49,10 @@ def _choice(meanings: Mapping[str, object]) -> _Parser:
     return parse
 
 
+def _one_of(literal: object) -> _Parser:
+    return _choice({name: name for name in get_args(literal)})
+
+
 def _path(text: str) -> str | None:
     return text or None
 
@@ -56,7 +60,6 @@ def _path(text: str) -> str | None:
 _flag = _choice(dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False))
 
 _STREAMING = "Prism does not stream weights from disk"
-_SPECULATION = "Prism does not speculate"
 
 # An option's parser, and why it is refused unless it is off or unset. With no reason, it goes to the engine.
 _LOAD_OPTIONS: dict[str, tuple[_Parser, str | None]] = {
@@ -64,16 +67,18 @@ _LOAD_OPTIONS: dict[str, tuple[_Parser, str | None]] = {
     "max_context": (_count, None),
     "memory": (lambda text: parse_size(text) if text else None, None),
     "cache_dir": (_path, None),
-    "device": (_choice({name: name for name in ("auto", "cpu", "cuda")}), None),
+    "device": (_one_of(Device), None),
     "quant": (_choice({"bf16": "BF16", "q8": "Q8_0", "int8": "Q8_0", "q4": "Q4_0", "q4_0": "Q4_0"}), None),
+    "kv_cache": (_one_of(KvCache), None),
+    "speculation": (_one_of(SpeculationMode), None),
+    "mtp": (_flag, None),
+    "mtp_from": (_path, None),
+    "mtp_fixed": (_flag, None),
+    "draft": (_path, None),
+    "draft_tokens": (_count, None),
     "preload": (_flag, None),
     "mmap": (_flag, "Prism repacks the weights as it reads them in"),
     "prefill_chunk": (_count, "Prism's kernels are compiled for one batch size"),
-    "mtp": (_flag, _SPECULATION),
-    "mtp_from": (_path, _SPECULATION),
-    "mtp_fixed": (_flag, _SPECULATION),
-    "draft": (_path, _SPECULATION),
-    "draft_tokens": (_count, _SPECULATION),
     "stream": (_flag, _STREAMING),
     **dict.fromkeys(("cache_budget_gb", "resident_mb", "prefetch_mb"), (bool, _STREAMING)),
     **dict.fromkeys(("expert_cache_mb", "flash_mbps"), (bool, _STREAMING)),
@@ -116,6 +121,15 @@ def _items(options: str) -> list[tuple[str, object]]:
     return items
 
 
+def _speculation(values: Mapping[str, Any]) -> str:
+    chosen: str | None = values.get("speculation")
+    if not (values.get("mtp") or values.get("mtp_from")):
+        return chosen or ("auto" if values.get("draft") else "off")
+    if chosen in ("off", "lookup") or values.get("draft"):
+        raise RejectedInput("mtp and mtp_from go neither with draft, nor with speculation=off or lookup")
+    return "mtp"
+
+
 def load_options(text: str, keywords: Mapping[str, object]) -> dict[str, Any]:
     """The options that are set, each as `Supervisor` takes it, and `max_context`. Keywords come after the text."""
     values: dict[str, Any] = {"device": "auto"}
@@ -125,6 +139,7 @@ def load_options(text: str, keywords: Mapping[str, object]) -> dict[str, Any]:
     for key, value in values.items():
         if value and (reason := _LOAD_OPTIONS[key][1]):
             raise RejectedInput(f"load option {key} is not supported: {reason}")
+    values |= {"speculation": _speculation(values), "mtp": None}
     values.pop("preload", None)  # every weight is in memory once the model has loaded
     return {key: value for key, value in values.items() if value}
 

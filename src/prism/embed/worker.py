@@ -125,7 +125,7 @@ class _Worker:
             thinking=launch.thinking,
             **_TEMPLATE_OPTIONS,
             cache_reuse=launch.cache_reuse,
-            speculation=False,
+            speculation=bool(info.speculation),
             adapters=False,
             prism_commit=version("prism-supervised-inference"),
             qualification="none",
