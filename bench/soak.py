@@ -14,10 +14,11 @@ import psutil
 
 import prism
 from prism.load import LoadTest
+from prism.load.faults import SLOW_SECONDS
 from tests.support.tiny import Tiny
 
 FAULTS = "kill,hang,cancel,deadline,slow"
-WORK = {"sessions": 12, "think_time": "exp:1.5", "prompt_tokens": "8-40", "output_tokens": "60-300", "turns": "2-6"}
+WORK = {"sessions": 12, "think_time": "exp:2", "prompt_tokens": "8-40", "output_tokens": "60-300", "turns": "2-6"}
 FLAT_MIB = 4  # the most that a process may grow by, from the first quarter's end
 
 
@@ -61,11 +62,17 @@ async def soak(model: Path, rounds: int, seconds: float, fault_rate: float) -> b
                 faults=report.faults_injected, harmed=report.bystanders_harmed, checked=report.replies_checked
             )
             counts.update(failed_rounds=not report.passed or bool(level.errors))
+            spans = [(one.due, one.due + one.total_secs) for one in level.requests if one.undisturbed]
             for fault in level.faults:
+                over = fault.at + (fault.recover_secs or SLOW_SECONDS)
+                counts.update(
+                    faults_beside_a_running_reply=any(start < over and fault.at < end for start, end in spans)
+                )
                 for name in ("notice_secs", "stop_secs", "recover_secs"):
                     times[fault.kind, name] += [value] if (value := getattr(fault, name)) is not None else []
-            print(*report.problems, *level.error_examples.values(), sep="\n", end="")
-            del test, report, level
+            for problem in (*report.problems, *level.error_examples.values()):
+                print(problem)
+            del test, report, level, spans
             await elder.complete("Once", max_tokens=50, seed=1)
             await anyio.sleep(0.5)  # for the spares to be forked
             held.append(holdings(supervisor, elder))

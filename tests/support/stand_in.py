@@ -81,7 +81,9 @@ class StandIn:
             await send(choices=[{"index": 0, "delta": {"content": text}}])
         prompt = sum(len(str(message["content"]).split()) for message in body["messages"])
         await send(choices=[{"index": 0, "delta": {}, "finish_reason": "length"}])
-        await send(choices=[], usage={"prompt_tokens": prompt, "completion_tokens": count, "total_tokens": prompt + count})
+        await send(
+            choices=[], usage={"prompt_tokens": prompt, "completion_tokens": count, "total_tokens": prompt + count}
+        )
         return await response.write(b"data: [DONE]\n\n")
 
 

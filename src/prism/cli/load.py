@@ -60,7 +60,9 @@ def run(
     test, patience = LoadTest(**vars(plan)), {} if hang_timeout is None else {"hang_timeout": hang_timeout}
     given = [name for name, value in vars(resources).items() if value != getattr(Resources(), name)]
     if is_url(model) and (unused := [name for name in (*given, *patience) if name != "cache_dir"]):
-        raise RejectedInput(f"--{unused[0].replace('_', '-')} is for a model of the test's own, and cannot change a server")
+        raise RejectedInput(
+            f"--{unused[0].replace('_', '-')} is for a model of the test's own, and cannot change a server"
+        )
     _check_writable(folder := (out or Path(f"load-{datetime.now():%Y%m%d-%H%M%S}")).expanduser())
     status = 0
 

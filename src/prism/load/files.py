@@ -30,11 +30,16 @@ def _write_page(reports: Mapping[str, Report], path: Path) -> None:
     from prism.load import charts  # matplotlib takes a while to import
 
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("prism.load", "."), autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.PackageLoader("prism.load", "."),
+        autoescape=True,
+        trim_blocks=True,
+        undefined=jinja2.StrictUndefined,
     )
     environment.filters["title_of"] = tables.title
     levels = {name: report.levels for name, report in reports.items()}
-    page = environment.get_template("page.html.jinja").render(reports=reports, levels=levels, tables=tables, charts=charts)
+    page = environment.get_template("page.html.jinja").render(
+        reports=reports, levels=levels, tables=tables, charts=charts
+    )
     with _writing(path) as file:
         file.write(page.lstrip())
 

@@ -143,6 +143,8 @@ def fault_kinds(plan: Plan) -> list[FaultKind]:
     kinds = [re.sub(r"[ _-]?reader$", "", kind) for kind in _items(plan.faults)]
     if unknown := set(kinds) - set(get_args(FaultKind)):
         raise RejectedInput(f"unknown fault {min(unknown)!r:.60}; the faults are {', '.join(get_args(FaultKind))}")
+    if plan.fault_rate and not kinds:
+        raise RejectedInput("fault_rate needs faults, such as kill,hang,cancel")
     return cast("list[FaultKind]", kinds)
 
 

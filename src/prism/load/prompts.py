@@ -16,6 +16,7 @@ Conversation: TypeAlias = list[list[Message]]
 MAX_FILE_BYTES = 256 << 20
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
 _KEYS = {"from": "role", "value": "content"} | {key: key for key in ("role", "content", "tool_calls", "tool_call_id")}
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _HOLDERS = ("messages", "conversations", "conversation", "prompt", "text")
 
 
@@ -30,6 +31,10 @@ def _message(record: object) -> object:
     if isinstance(role := message.get("role"), str):
         message["role"] = _ROLES.get(role := role.strip().lower(), role)
     return message
+
+
+def _is_message(record: object) -> bool:
+    return isinstance(message := _message(record), dict) and "role" in message
 
 
 def _conversation(record: Any) -> Conversation:
@@ -66,16 +71,17 @@ def _decoded(text: str, first_line: int) -> Any:
 
 
 def _records(text: str, suffix: str) -> Iterator[tuple[str, Any]]:
-    looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', text) and suffix != ".txt"
-    is_json = suffix in (".json", ".jsonl", ".ndjson") or looks_like_json or re.match(r'\s*\{".*\}\s*(\n|$)', text)
-    # One document, as ShareGPT is published, and not a first line that is a list of messages.
-    if is_json and re.match(r'\s*(\{\s*\n|\[(?!.*\]\s*\n\s*\S)(?!\s*\{\s*"(?i:role|from|content)"))', text):
+    is_json = suffix in (".json", ".jsonl", ".ndjson") or _JSON_START.match(text)
+    # In one document, as ShareGPT is published, the first line is the only one or leaves a bracket open.
+    first, _, rest = text.strip().partition("\n")
+    if is_json and (first.rstrip().endswith(("[", "{", ",")) if rest else first.startswith("[")):
         document = _decoded(text, 1)
-        for number, record in enumerate(document if isinstance(document, list) else [document], 1):
+        several = isinstance(document, list) and not any(map(_is_message, document[:1]))
+        for number, record in enumerate(document if several else [document], 1):
             yield f"item {number}", record
         return
     for number, line in enumerate(text.split("\n"), 1):
-        if line := line.strip().removeprefix("\ufeff"):  # files that were joined keep their marks
+        if line := line.removeprefix("\ufeff").strip():  # files that were joined keep their marks
             yield f"line {number}", _decoded(line, number) if is_json else line
 
 

@@ -60,7 +60,9 @@ def findings(report: Report) -> list[str]:
         checked, different = report.replies_checked, report.replies_different
         lines.append(f"Replies checked against a solo run: {checked:,}. Different: {different:,}.")
     if not report.reproducible:
-        lines.append("This server's replies change under load even with no faults, so a difference is not counted as harm.")
+        lines.append(
+            "This server's replies change under load even with no faults, so a difference is not counted as harm."
+        )
     for level in report.levels:
         if not level.outcomes.get("ok") and not level.errors and not report.interrupted:
             lines.append(f"At {level.load}, no request began and ended after the warm-up. Try a longer --duration.")
@@ -88,7 +90,9 @@ def overview(levels: list[Level]) -> Table:
 
 def _verdict(verdict: Verdict) -> list[str]:
     rank = "max" if verdict.percentile == 100 else f"p{verdict.percentile:g}"
-    name, unit = ("Errors", _share) if verdict.measure == "errors" else (f"{LATENCIES[verdict.measure]}, {rank}", seconds)
+    name, unit = (
+        ("Errors", _share) if verdict.measure == "errors" else (f"{LATENCIES[verdict.measure]}, {rank}", seconds)
+    )
     return [name, unit(verdict.limit), _shown(verdict.value, unit), "met" if verdict.met else "MISSED"]
 
 
@@ -171,4 +175,6 @@ def settings(reports: Mapping[str, Report]) -> Table:
         [name, *(NONE if own.get(name) in (None, "") else str(own[name]) for own in facts)]
         for name in {name: None for own in facts for name in own}
     ]
-    return Table(["Setting", *(name or "Value" for name in reports)], [row for row in rows if {*row[1:]} != {NONE}], False)
+    return Table(
+        ["Setting", *(name or "Value" for name in reports)], [row for row in rows if {*row[1:]} != {NONE}], False
+    )
