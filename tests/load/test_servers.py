@@ -103,6 +103,11 @@ async def test_refusals_are_counted_and_miss_an_objective():
     assert (await loaded({"refuse_every": 3}, slo="errors=40%"))[0].passed
 
 
+async def test_a_server_that_hangs_up_after_each_reply_has_no_errors():
+    report, level, _ = await loaded({"first": 0, "gap": 0, "hangs_up": True}, duration=0.1)
+    assert report.passed and not level.errors
+
+
 PIECE = b'data: {"choices": [{"delta": {"content": "a"}}]}\n\n'
 
 

@@ -26,6 +26,7 @@ class StandIn:
     refuse_every: int = 0
     raw: bytes | None = None  # the whole of each stream
     fragile: str | None = None  # a dropped request makes the running ones "wrong", or "break"
+    hangs_up: bool = False  # soon after each reply, though it says that it keeps the connection
     batched: bool = False  # a reply depends on how many are running
     bodies: list = field(default_factory=list)
     times: list = field(default_factory=list)
@@ -57,6 +58,10 @@ class StandIn:
                 self.dropped += 1
             finally:
                 self.running -= 1
+        if self.hangs_up:
+            await response.write_eof()
+            await asyncio.sleep(0.01)
+            request.transport.close()
         return response
 
     async def _answer(self, response, body, number):

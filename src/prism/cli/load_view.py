@@ -9,6 +9,7 @@ import anyio
 from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.padding import Padding
 from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
@@ -29,13 +30,20 @@ _SIGNS = dict(zip(_LOOKS, "●○·✕!", strict=True))
 stdout = Console(markup=False, highlight=False, emoji=False)
 
 
-def _table(table: tables.Table) -> Table:
+def _table(table: tables.Table) -> Padding:
     first, *others = table.header
     columns = [Column(name, justify="right" if table.figures else "left", overflow="fold") for name in others]
-    drawn = Table(Column(first, no_wrap=True), *columns, box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1))
+    drawn = Table(
+        Column(first, no_wrap=True),
+        *columns,
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        padding=(0, 0, 0, 1),
+    )
     for row in table.rows:
         drawn.add_row(*map(harmless, row))
-    return drawn
+    return Padding(drawn, (0, 0, 1, 0), expand=False)
 
 
 def _state(call: Call) -> str:
@@ -131,7 +139,7 @@ def show(report: Report) -> None:
         missed = [level for level in report.levels if level.objective_met is False]
         level = missed[0] if missed else report.levels[-1]
         stdout.print(_table(tables.overview(report.levels)))
-        stdout.print(f"{level.load}. {tables.summary(level)}")
+        stdout.print(f"{level.load}. {tables.summary(level)}\n")
         stdout.print(*map(_table, tables.details(level)))
     _findings(report)
 
@@ -139,5 +147,6 @@ def show(report: Report) -> None:
 def show_both(first: Report, second: Report) -> None:
     _findings(first, "A: ")
     _findings(second, "B: ")
+    stdout.line()
     for one, other in tables.pairs(first, second):
         stdout.print(_table(tables.side_by_side(one, other)))

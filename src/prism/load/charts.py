@@ -9,7 +9,7 @@ from typing import Any
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from prism.load.objective import LATENCIES
 from prism.load.report import Level
@@ -17,7 +17,7 @@ from prism.load.tables import number, seconds
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 BLUE, ORANGE, GREEN, RED, PINK = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7"
-STYLE: dict[Any, Any] = {
+_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "font.size": 9,
     "axes.titlesize": 10,
@@ -35,7 +35,7 @@ STYLE: dict[Any, Any] = {
 _WIDTH = 10
 _MARKERS = {"kill": "X", "hang": "s", "cancel": "v", "deadline": "D", "slow": "o"}
 _SPANS = {"queued": "#bbbbbb", "before first token": ORANGE, "streaming": BLUE, "hit by a fault": PINK, "failed": RED}
-styled = matplotlib.rc_context(STYLE)
+_styled = matplotlib.rc_context(_STYLE)
 
 
 def _svg(figure: Figure) -> str:
@@ -47,15 +47,15 @@ def _svg(figure: Figure) -> str:
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def _time_axis(axes: Axes, level: Level | None, measure: str) -> None:
+def _time_axis(axes: Axes, levels: list[Level], measure: str) -> None:
     """Logarithmic if that is what it takes to show both the usual and the stalls."""
-    for verdict in level.objective if level else []:
-        if verdict.measure == measure:
-            axes.axhline(verdict.limit, color=RED, linewidth=1, linestyle=":", label="objective")
-    low, high = axes.dataLim.intervaly
-    if high > 30 * low > 0:
-        axes.set_yscale("log")
-        axes.yaxis.set_minor_formatter(NullFormatter())
+    for limit in {verdict.limit for level in levels for verdict in level.objective if verdict.measure == measure}:
+        axes.axhline(limit, color=RED, linewidth=1, linestyle=":", label="objective")
+    usual = min((level.latency[measure].p50 for level in levels if measure in level.latency), default=0)
+    if (high := axes.dataLim.ymax) > 20 * usual > 0:
+        axes.set(yscale="log", ylim=(max(axes.dataLim.ymin, usual / 10) / 1.5, 1.5 * high))
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if high < 1000 * usual else (1,)))
+        axes.yaxis.set_minor_locator(NullLocator())
     else:
         axes.set_ylim(0, 1.08 * high if 0 < high < math.inf else 1)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: seconds(value)))
@@ -67,7 +67,7 @@ def _panels() -> tuple[Figure, list[Axes]]:
     return figure, list(figure.subplots(1, 3))
 
 
-@styled
+@_styled
 def against_load(series: Mapping[str, list[Level]]) -> str:
     figure, (*latencies, flow) = _panels()
     every = [level for levels in series.values() for level in levels]
@@ -82,7 +82,7 @@ def against_load(series: Mapping[str, list[Level]]) -> str:
             good = [level.good_tokens_per_sec for level in levels]
             flow.plot(loads, good, "s-.", color=colour, markerfacecolor="white", label=f"{name} goodput")
     for axes, measure in zip(latencies, ("first_token", "gap"), strict=True):
-        _time_axis(axes, every[0], measure)
+        _time_axis(axes, every, measure)
     flow.set(title="Tokens a second", ylim=(0, 1.08 * flow.dataLim.ymax or 1))
     for axes in figure.axes:
         axes.set_xlabel(" or ".join(sorted({"requests/s" if level.rate else "sessions" for level in every})))
@@ -91,7 +91,7 @@ def against_load(series: Mapping[str, list[Level]]) -> str:
     return _svg(figure)
 
 
-@styled
+@_styled
 def distributions(series: Mapping[str, Level]) -> str:
     """The axis stretches the tail, where stalls are."""
     figure, panels = _panels()
@@ -105,7 +105,7 @@ def distributions(series: Mapping[str, Level]) -> str:
         ranks = [rank for rank in (0, 50, 90, 99, 99.9, 99.99) if rank != 50 or most < 2000]
         axes.set_xticks([-math.log10(1 - rank / 100) for rank in ranks], [f"{rank:g}" for rank in ranks])
         axes.set(xlim=(0, 1.04 * math.log10(max(most, 10))), xlabel="percentile")
-        _time_axis(axes, next(iter(series.values())), measure)
+        _time_axis(axes, list(series.values()), measure)
     return _svg(figure)
 
 
@@ -128,7 +128,7 @@ def _spans(level: Level) -> dict[str, tuple[list[float], list[float]]]:
     return spans
 
 
-@styled
+@_styled
 def timeline(level: Level) -> str:
     lanes = 1 + max((request.session or 0 for request in level.requests), default=0)
     height = min(max(0.2 * lanes, 0.8), 6)

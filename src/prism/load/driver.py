@@ -148,7 +148,7 @@ class Driver:
     async def _take_turn(self, talk: Talk, turn: Turn, call: Call) -> bool:
         """Whether the conversation can go on. A turn that a fault ended is sent again."""
         victim = Exposure(call, talk, anyio.CancelScope())
-        if self._plan.faults and not call.request.warmup:
+        if self._plan.faults:
             self.injector.expose(victim, turn.options["max_tokens"] or 0)
         try:
             await self._attempt(talk, turn, call, victim.scope)

@@ -1,4 +1,4 @@
-"""Write a report's files. None holds a prompt, a reply or a key."""
+"""Write a report's files."""
 
 import csv
 import os

@@ -13,8 +13,8 @@ LATENCIES = {
     "queue": "Queue time",
     "first_token": "First token",
     "gap": "Gap between tokens",
-    "longest_gap": "Longest gap in a reply",
-    "per_token": "Mean gap in a reply",
+    "longest_gap": "A reply's longest gap",
+    "per_token": "A reply's mean gap",
     "total": "Whole request",
 }
 _ALIASES = {"ttft": "first_token", "itl": "gap", "tpot": "per_token", "e2e": "total", "latency": "total"}

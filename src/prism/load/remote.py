@@ -1,5 +1,6 @@
 """Load an OpenAI-compatible server, through streamed chat completions."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from time import perf_counter
@@ -16,7 +17,6 @@ from prism.load.work import Turn
 from prism.messages import Message
 
 MAX_LINE_BYTES = 1 << 20
-_KEEP_ALIVE_SECONDS = 2  # less than servers keep a connection, so that none is reused just as it closes
 
 
 class _Delta(msgspec.Struct, gc=False):
@@ -193,12 +193,17 @@ def _base(url: str) -> str:
 
 @asynccontextmanager
 async def connected(url: str, api_key: str | None) -> AsyncIterator[Remote]:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        raise RejectedInput("loading a URL needs asyncio or uvloop") from None
     base, headers = _base(url), {"Content-Type": "application/json", "Accept-Encoding": "identity"}
     if api_key := (api_key or "").strip():
         if not (api_key.isascii() and api_key.isprintable()):
             raise RejectedInput("the API key has characters that a header cannot hold")
         headers["Authorization"] = f"Bearer {api_key}"
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
+    # llama-server closes a connection after a stream without saying so, and retrying would hide real failures.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(
         connector=connector, headers=headers, timeout=aiohttp.ClientTimeout(), cookie_jar=aiohttp.DummyCookieJar()
     ) as client:

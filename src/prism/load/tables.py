@@ -1,5 +1,6 @@
 """A report in words and tables, for the terminal and the page alike."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +9,9 @@ from prism.load.objective import LATENCIES
 from prism.load.report import Level, Report, Spread, Verdict
 
 NONE = "\N{EN DASH}"
-_STATISTICS = ("mean", "p50", "p90", "p95", "p99", "max")
-_SIZES = {"session": "Memory of a session", "cache": "Its KV cache"}
-_FAULT_TIMES = {"notice": "noticed", "stop": "stopped computing", "recover": "recovered"}
+_STATISTICS = ("mean", "p50", "p90", "p99", "max")
+_SIZES = {"session": "A session's memory", "cache": "Its KV cache"}
+_FAULT_TIMES = {"notice": "noticed", "stop": "stopped", "recover": "recovered"}
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Table:
 
 
 def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}" if value >= 0.01 else f"{round(value, 3):g}"
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:.{3 if value >= 1 else 2}g}" if value >= 0.001 else "0"
 
 
 def seconds(value: float) -> str:
@@ -51,6 +52,8 @@ def title(report: Report) -> str:
 
 def findings(report: Report) -> list[str]:
     lines = ["Passed." if report.passed else f"Failed: {'; '.join(report.problems)}."]
+    if errors := sum((Counter(level.errors) for level in report.levels), Counter[str]()):
+        lines.append(f"Errors: {', '.join(f'{count:,} {kind}' for kind, count in errors.most_common())}.")
     if report.most_sessions is not None and (report.plan.get("search") or len(report.levels) > 1):
         limit = ", the most that were tried" * any(level.objective_met for level in report.levels[-1:])
         lines.append(f"Most sessions that meet the objective: {report.most_sessions}{limit}.")
@@ -64,13 +67,17 @@ def findings(report: Report) -> list[str]:
             "This server's replies change under load even with no faults, so a difference is not counted as harm."
         )
     for level in report.levels:
+        if level.rate and any(request.session == level.sessions - 1 for request in level.requests):
+            lines.append(
+                f"At {level.load}, --sessions {level.sessions} was reached, so requests may have waited for one."
+            )
         if not level.outcomes.get("ok") and not level.errors and not report.interrupted:
             lines.append(f"At {level.load}, no request began and ended after the warm-up. Try a longer --duration.")
     return lines
 
 
 def overview(levels: list[Level]) -> Table:
-    header = ["Load", "Done", "Errors", "Tokens/s", "Goodput", "First token\np50", "First token\np99", "Gap\np99"]
+    header = ["Load", "Done", "Errors", "Tokens/s", "Goodput", "First\ntoken\np50", "First\ntoken\np99", "Gap\np99"]
     rows = [
         [
             level.load + {None: "", True: " \N{CHECK MARK}", False: " \N{BALLOT X}"}[level.objective_met],
@@ -106,10 +113,10 @@ def _rows(spreads: Mapping[str, Spread], names: Mapping[str, str], unit: Callabl
 
 def summary(level: Level) -> str:
     outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in sorted(level.outcomes.items())) or "none"
+    good = f", and {number(level.good_requests_per_sec)} within the objective" * bool(level.objective)
     return (
-        f"Requests in {seconds(level.measured_secs)}: {outcomes}. {number(level.requests_per_sec)} finished a second, "
-        f"and {number(level.good_requests_per_sec)} of them were good. Fairness: {_shown(level.fairness, number)}. "
-        f"The tester took {_share(level.tester_cpu)} of a core."
+        f"Requests in {seconds(level.measured_secs)}: {outcomes}. Finished a second: {number(level.requests_per_sec)}"
+        f"{good}. Fairness: {_shown(level.fairness, number)}. The tester took {_share(level.tester_cpu)} of a core."
     )
 
 
@@ -147,7 +154,7 @@ def _figures(level: Level) -> dict[str, tuple[float | None, Callable[[float], st
         "Fairness": (level.fairness, number),
         "Prompt tokens, mean": (_of(level.tokens, "prompt", "mean"), number),
         "Generated tokens, mean": (_of(level.tokens, "generated", "mean"), number),
-        "Memory of a session, p50": (_of(level.memory, "session", "p50"), _size),
+        "A session's memory, p50": (_of(level.memory, "session", "p50"), _size),
         "Faults injected": (len(level.faults), number),
         "Bystanders harmed": (sum(request.harmed for request in level.requests), number),
     }

@@ -160,7 +160,7 @@ class LoadTest:
     def _report(self, started: str, facts: dict[str, Any]) -> Report:
         levels = sorted(self.levels, key=lambda level: level.rate or level.sessions)
         requests = [request for level in levels for request in level.requests]
-        harmed, problems = sum(request.harmed for request in requests), list(self._problems)
+        harmed, problems = sum(request.harmed for request in requests), list(dict.fromkeys(self._problems))
         missed = [level.load for level in levels if not level.objective_met]
         met = None if not self._objective else len(missed) < len(levels) if self.plan.search else not missed
         most = max((level.sessions for level in levels if level.objective_met), default=0)
