@@ -30,6 +30,10 @@ _SIGNS = dict(zip(_LOOKS, "●○·✕!", strict=True))
 stdout = Console(markup=False, highlight=False, emoji=False)
 
 
+def _printable(text: str) -> str:
+    return harmless(text).encode(stdout.encoding, "replace").decode(stdout.encoding)
+
+
 def _table(table: tables.Table) -> Padding:
     first, *others = table.header
     columns = [Column(name, justify="right" if table.figures else "left", overflow="fold") for name in others]
@@ -42,7 +46,7 @@ def _table(table: tables.Table) -> Padding:
         padding=(0, 0, 0, 1),
     )
     for row in table.rows:
-        drawn.add_row(*map(harmless, row))
+        drawn.add_row(*map(_printable, row))
     return Padding(drawn, (0, 0, 1, 0), expand=False)
 
 
@@ -126,8 +130,8 @@ async def watch(test: LoadTest) -> None:
 
 
 def _findings(report: Report, name: str = "") -> None:
-    verdict, *rest = map(harmless, tables.findings(report))
-    stdout.print(harmless(name + tables.title(report)), style="bold", soft_wrap=True)
+    verdict, *rest = map(_printable, tables.findings(report))
+    stdout.print(_printable(name + tables.title(report)), style="bold", soft_wrap=True)
     stdout.print(verdict, style="green" if report.passed else "red", soft_wrap=True)
     for line in rest:
         stdout.print(line, soft_wrap=True)
@@ -139,7 +143,7 @@ def show(report: Report) -> None:
         missed = [level for level in report.levels if level.objective_met is False]
         level = missed[0] if missed else report.levels[-1]
         stdout.print(_table(tables.overview(report.levels)))
-        stdout.print(f"{level.load}. {tables.summary(level)}\n")
+        stdout.print(_printable(f"{level.load}. {tables.summary(level)}\n"))
         stdout.print(*map(_table, tables.details(level)))
     _findings(report)
 

@@ -99,12 +99,12 @@ def distributions(series: Mapping[str, Level]) -> str:
         spreads = [level.latency.get(measure) for level in series.values()]
         for name, spread, colour in zip(series, spreads, (BLUE, ORANGE), strict=False):
             if spread:
-                tail = [-math.log10(max(1 - rank / 100, 1 / spread.count)) for rank, _ in spread.curve]
+                tail = [-math.log10(max(1 - rank / 100, 0.5 / spread.count)) for rank, _ in spread.curve]
                 axes.plot(tail, [value for _, value in spread.curve], ".-", color=colour, label=name or "_")
         most = max((spread.count for spread in spreads if spread), default=1)
         ranks = [rank for rank in (0, 50, 90, 99, 99.9, 99.99) if rank != 50 or most < 2000]
         axes.set_xticks([-math.log10(1 - rank / 100) for rank in ranks], [f"{rank:g}" for rank in ranks])
-        axes.set(xlim=(0, 1.04 * math.log10(max(most, 10))), xlabel="percentile")
+        axes.set(xlim=(0, 1.04 * math.log10(max(2 * most, 10))), xlabel="percentile")
         _time_axis(axes, list(series.values()), measure)
     return _svg(figure)
 

@@ -44,6 +44,7 @@ class Driver:
         self.warmup = min(plan.duration / 10, 5) if plan.warmup is None else plan.warmup
         self.end = self.warmup + plan.duration
         self.began, self.elapsed, self.cpu_secs = perf_counter(), 0.0, 0.0
+        self.held = False  # for the whole duration
         self.calls: list[Call] = []
         self.latest: dict[int, Call] = {}  # of each session
         self.error_examples: dict[str, str] = {}
@@ -77,6 +78,7 @@ class Driver:
                         for session in range(self.sessions):
                             group.start_soon(self._converse, session)
                     await self._until(self.end)
+            self.held = True
         finally:
             self.elapsed, self.cpu_secs = self.now, process_time() - cpu
             with self._arrive, self._arrivals, suppress(anyio.WouldBlock, anyio.EndOfStream):

@@ -117,7 +117,7 @@ def summarise(driver: Driver, objective: list[Limit]) -> Level:
         fairness=_fairness(measured),
         tester_cpu=driver.cpu_secs / driver.elapsed,
         objective=verdicts,
-        objective_met=all(verdict.met for verdict in verdicts) if verdicts else None,
+        objective_met=all(verdict.met for verdict in verdicts) if verdicts and driver.held else None,
         latency=_spreads({name: values[name] for name in LATENCIES}),
         tokens=_spreads({name: _column(finished, f"{name}_tokens") for name in ("prompt", "cached", "generated")}),
         memory=_spreads(driver.memory),

@@ -87,7 +87,7 @@ class Level(msgspec.Struct, frozen=True, kw_only=True):
     fairness: float | None
     tester_cpu: float  # a share of one core
     objective: list[Verdict]
-    objective_met: bool | None
+    objective_met: bool | None  # None with no objective, or if the level was interrupted
     latency: dict[str, Spread]
     tokens: dict[str, Spread]
     memory: dict[str, Spread]  # bytes

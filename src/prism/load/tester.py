@@ -161,12 +161,12 @@ class LoadTest:
         levels = sorted(self.levels, key=lambda level: level.rate or level.sessions)
         requests = [request for level in levels for request in level.requests]
         harmed, problems = sum(request.harmed for request in requests), list(dict.fromkeys(self._problems))
-        missed = [level.load for level in levels if not level.objective_met]
-        met = None if not self._objective else len(missed) < len(levels) if self.plan.search else not missed
+        missed = [level.load for level in levels if level.objective_met is False]
         most = max((level.sessions for level in levels if level.objective_met), default=0)
+        met = None if not (missed or most) else most > 0 if self.plan.search else not missed
         if harmed:
             problems.append(f"{harmed} bystander{' was' if harmed == 1 else 's were'} harmed")
-        if met is False and missed:
+        if met is False:
             problems.append(f"the objective was missed at {', '.join(missed)}")
         if self._stopped:
             problems.append("it was interrupted")
@@ -182,8 +182,8 @@ class LoadTest:
             replies_checked=sum(request.solo is not None for request in requests),
             replies_different=sum(request.solo == "different" for request in requests),
             reproducible=self._reproducible,
-            objective_met=met if levels else None,
-            most_sessions=most if self._objective and self.plan.rate is None else None,
+            objective_met=met,
+            most_sessions=None if met is None or self.plan.rate else most,
             started=started,
             target=facts,
             machine=_machine(),
