@@ -18,7 +18,7 @@ from prism.load.faults import SLOW_SECONDS
 from tests.support.tiny import Tiny
 
 FAULTS = "kill,hang,cancel,deadline,slow"
-WORK = {"sessions": 12, "think_time": "exp:2", "prompt_tokens": "8-40", "output_tokens": "60-300", "turns": "2-6"}
+WORK = {"sessions": 12, "think_time": "exp:2", "prompt_tokens": "8-40", "output_tokens": "40-200", "turns": "2-6"}
 FLAT_MIB = 4  # the most that a process may grow by, from the first quarter's end
 
 

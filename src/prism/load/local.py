@@ -72,8 +72,8 @@ class Local:
         self._supervisor, self._samples = supervisor, count()
         self._own: set[int] = set()  # the caller may have other sessions
         info = msgspec.structs.asdict(supervisor.info)
-        names = ("model", "fingerprint", "architecture", "quant", "kernels", "threads", "context", "max_sessions")
-        self.facts = {name: info[name] for name in (*names, "hang_timeout", "weight_bytes", "memory")}
+        names = ("model", "fingerprint", "architecture", "quant", "kernels", "speculation", "kv_cache", "threads")
+        self.facts = {name: info[name] for name in (*names, "context", "max_sessions", "hang_timeout", "memory")}
 
     def talk(self, seed: int) -> LocalTalk:
         return LocalTalk(self._supervisor, seed, self._own)
