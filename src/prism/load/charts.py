@@ -1,4 +1,4 @@
-"""The page's charts, as SVG. Each series is one path, so a chart stays small however long the test was."""
+"""The page's charts, as SVG."""
 
 import io
 import math
@@ -33,6 +33,7 @@ _STYLE: dict[Any, Any] = {
     "figure.constrained_layout.use": True,
 }
 _WIDTH = 10
+_GRAINS = 1000  # across a timeline, which bounds its size however long the test was
 _MARKERS = {"kill": "X", "hang": "s", "cancel": "v", "deadline": "D", "slow": "o"}
 _SPANS = {"queued": "#bbbbbb", "before first token": ORANGE, "streaming": BLUE, "hit by a fault": PINK, "failed": RED}
 _styled = matplotlib.rc_context(_STYLE)
@@ -109,22 +110,25 @@ def distributions(series: Mapping[str, Level]) -> str:
     return _svg(figure)
 
 
-def _spans(level: Level) -> dict[str, tuple[list[float], list[float]]]:
-    """The ends of every stretch of each colour, with NaN between them."""
-    spans: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
-    free: dict[int, float] = {}
-    for request in level.requests:
-        if request.session is not None:
-            first = request.total_secs if request.first_token_secs is None else request.first_token_secs
-            offsets = [0, min(request.queue_secs, first), first, request.total_secs]
-            whole = "failed" if request.failed or request.harmed else "hit by a fault" if request.fault else None
-            # A request may have queued while its session was busy, which must not paint over that.
-            moments = [max(request.due + offset, free.get(request.session, 0)) for offset in offsets]
-            free[request.session] = moments[-1]
-            for name, start, end in zip(_SPANS, moments, moments[1:], strict=False):
-                across, down = spans[whole or name]
-                across += start, end, math.nan
-                down += request.session, request.session, math.nan
+def _spans(level: Level, grain: float) -> dict[str, list[tuple[float, float]]]:
+    """The ends of every stretch of each colour, with NaN between them. Those closer than `grain` are joined."""
+    spans: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    free, latest = 0.0, None
+    for session, _, request in sorted(
+        (request.session, index, request) for index, request in enumerate(level.requests) if request.session is not None
+    ):
+        first = request.total_secs if request.first_token_secs is None else request.first_token_secs
+        offsets = [0, min(request.queue_secs, first), first, request.total_secs]
+        whole = "failed" if request.failed or request.harmed else "hit by a fault" if request.fault else None
+        # A request may have queued while its session was busy, which must not paint over that.
+        moments = [max(request.due + offset, free if session == latest else 0) for offset in offsets]
+        free, latest = moments[-1], session
+        for name, start, end in zip(_SPANS, moments, moments[1:], strict=False):
+            points, end = spans[whole or name], max(end, start + grain) if whole else end  # trouble must show
+            if points and points[-2][1] == session and start - points[-2][0] < grain:
+                points[-2] = end, session
+            elif end - start > grain / 100:
+                points += (start, session), (end, session), (math.nan, session)
     return spans
 
 
@@ -134,10 +138,12 @@ def timeline(level: Level) -> str:
     height = min(max(0.2 * lanes, 0.8), 6)
     figure = Figure((_WIDTH, height + 2.3))
     sessions, flow = figure.subplots(2, sharex=True, height_ratios=[height, 1])
-    spans, thickness = _spans(level), min(9, 0.7 * 72 * height / lanes)
+    end = max((request.due + request.total_secs for request in level.requests), default=0)
+    end = max(end, level.warmup_secs + level.measured_secs, 0.1)
+    spans, thickness = _spans(level, end / _GRAINS), min(9, 0.7 * 72 * height / lanes)
     for name, colour in _SPANS.items():
-        if name in spans:
-            sessions.plot(*spans[name], color=colour, linewidth=thickness, solid_capstyle="butt", label=name)
+        if points := spans[name]:
+            sessions.plot(*zip(*points, strict=True), color=colour, lw=thickness, solid_capstyle="butt", label=name)
     for kind, marker in _MARKERS.items():
         if hits := [(fault.at, fault.session) for fault in level.faults if fault.kind == kind]:
             look = {"color": "black", "markeredgecolor": "white", "markersize": 8 if len(level.faults) < 100 else 5}
@@ -146,8 +152,6 @@ def timeline(level: Level) -> str:
     sessions.yaxis.set_major_locator(MaxNLocator(16, integer=True, min_n_ticks=1))
     sessions.grid(False, axis="y")
     flow.plot(*zip(*level.throughput, strict=True), color=GREEN, drawstyle="steps-mid")
-    end = max((request.due + request.total_secs for request in level.requests), default=0)
-    end = max(end, level.warmup_secs + level.measured_secs, 0.1)
     flow.set(title="Tokens a second", xlabel="seconds; the warm-up and the drain are shaded", xlim=(0, end))
     flow.set_ylim(bottom=0)
     flow.yaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))

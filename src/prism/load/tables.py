@@ -9,6 +9,7 @@ from prism.load.objective import LATENCIES
 from prism.load.report import Level, Report, Spread, Verdict
 
 NONE = "\N{EN DASH}"
+_SATURATED = 0.8
 _STATISTICS = ("mean", "p50", "p90", "p99", "max")
 _SIZES = {"session": "A session's memory", "cache": "Its KV cache"}
 _FAULT_TIMES = {"notice": "noticed", "stop": "stopped", "recover": "recovered"}
@@ -67,6 +68,10 @@ def findings(report: Report) -> list[str]:
             "This server's replies change under load even with no faults, so a difference is not counted as harm."
         )
     for level in report.levels:
+        if level.tester_cpu > _SATURATED:
+            lines.append(
+                f"At {level.load}, the tester took {_share(level.tester_cpu)} of a core, and may be the limit."
+            )
         if level.rate and any(request.session == level.sessions - 1 for request in level.requests):
             lines.append(
                 f"At {level.load}, --sessions {level.sessions} was reached, so requests may have waited for one."
