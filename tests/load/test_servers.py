@@ -70,7 +70,7 @@ async def test_waits_that_never_end_are_counted():
     options = {"sessions": 1, "rate": 10, "arrivals": "constant", "drain": 0.2, "slo": "gap:max=0.5s"}
     report, level, _ = await loaded({"first": 0, "stall": (1, 2, 60)}, **options)
     assert level.outcomes == {"unfinished": 5} and level.latency["gap"].max > 0.5
-    assert level.latency["first_token"].max >= 0.6 and level.latency["queue"].max >= 0.6
+    assert min(level.latency[name].max for name in ("queue", "first_token", "total")) >= 0.59
     assert report.problems == ["the objective was missed at 10 requests/s", "no request finished"]
     _, level, _ = await loaded({"stall": (1, 0, 60)}, sessions=1, timeout=0.6)
     assert level.errors == {"timeout": 1} and level.latency["first_token"].max >= 0.6

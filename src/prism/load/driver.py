@@ -22,13 +22,12 @@ _AFTER_ERROR_SECONDS = 0.1  # or a server that refuses at once would be asked wi
 
 
 def _conclude(call: Call) -> None:
-    """A request that was given up on was still waiting, and that wait counts."""
     request, heard = call.request, call.heard
     call.ended = perf_counter()
     request.total_secs = call.ended - call.due
     if request.outcome != "ok":
         request.generated_tokens = len(heard)
-    if moments := [*heard, call.ended] if request.outcome in ("unfinished", "timeout") else heard:
+    if moments := call.moments:
         request.first_token_secs = moments[0] - call.due
         request.longest_gap_secs = max((later - earlier for earlier, later in pairwise(moments)), default=None)
     if len(heard) > 1:

@@ -28,22 +28,21 @@ def _column(records: Iterable[Request | Fault], name: str) -> list[float]:
     return [value for record in records if (value := getattr(record, name)) is not None]
 
 
-def gaps(call: Call, since: float = 0) -> NDArray[np.float64]:
-    """Those that ended after `since`, with the one that a request was in when it was given up on."""
-    given_up = call.ended and call.request.outcome in ("unfinished", "timeout")
-    moments = np.array([*call.heard, call.ended] if given_up else call.heard, float)
+def _gaps(call: Call, since: float = 0) -> NDArray[np.float64]:
+    """Those that ended after `since`."""
+    moments = np.array(call.moments, float)
     between: NDArray[np.float64] = np.diff(moments)[moments[1:] >= since]
     return between
 
 
-def samples(calls: Sequence[Call], since: float) -> dict[str, Any]:
+def _samples(calls: Sequence[Call], since: float) -> dict[str, Any]:
     """What each limit of an objective is held against. Victims and retries are left to the times of faults."""
     calls = [call for call in calls if call.request.undisturbed]
     requests = [call.request for call in calls if call.due >= since]
-    whole = [request for request in requests if request.outcome in ("ok", "timeout")]
+    whole = [request for request in requests if request.outcome == "ok" or request.given_up]
     values: dict[str, Any] = {name: _column(requests, f"{name}_secs") for name in LATENCIES if name != "gap"}
     values |= {
-        "gap": np.concatenate([[], *(gaps(call, since) for call in calls)]),
+        "gap": np.concatenate([[], *(_gaps(call, since) for call in calls)]),
         "total": _column(whole, "total_secs"),
     }
     return {name: values[name] for name in LATENCIES} | {"errors": [request.failed for request in requests]}
@@ -52,7 +51,7 @@ def samples(calls: Sequence[Call], since: float) -> dict[str, Any]:
 def _is_good(call: Call, objective: list[Limit]) -> bool:
     for limit in objective:
         if limit.measure != "errors":
-            own = gaps(call).tolist() if limit.measure == "gap" else _column([call.request], f"{limit.measure}_secs")
+            own = _gaps(call).tolist() if limit.measure == "gap" else _column([call.request], f"{limit.measure}_secs")
             if (limit.value(own) or 0) > limit.most:
                 return False
     return True
@@ -94,7 +93,7 @@ def summarise(driver: Driver, objective: list[Limit]) -> Level:
     seconds = max(0, min(driver.elapsed, driver.end) - driver.warmup)
     measured = [call.request for call in calls if not call.request.warmup]
     finished = [request for request in measured if request.outcome == "ok"]
-    values = samples(calls, since)
+    values = _samples(calls, since)
     verdicts = [_verdict(limit, values[limit.measure]) for limit in objective]
     requests, tokens = _rates(calls, since, seconds)
     good = _rates(

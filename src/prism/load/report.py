@@ -38,6 +38,11 @@ class Request(msgspec.Struct, kw_only=True, gc=False):
         return self.outcome not in ("ok", "faulted", "unfinished")
 
     @property
+    def given_up(self) -> bool:
+        """It was still waiting, so its times are the least that they would have been."""
+        return self.outcome in ("unfinished", "timeout")
+
+    @property
     def undisturbed(self) -> bool:
         return self.fault is None and not self.retry
 

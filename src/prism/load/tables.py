@@ -76,8 +76,10 @@ def findings(report: Report) -> list[str]:
             lines.append(
                 f"At {level.load}, --sessions {level.sessions} was reached, so requests may have waited for one."
             )
-        if not level.outcomes.get("ok") and not level.errors and not report.interrupted:
-            lines.append(f"At {level.load}, no request began and ended after the warm-up. Try a longer --duration.")
+        if not level.outcomes and not report.interrupted:
+            lines.append(f"At {level.load}, no request began after the warm-up. Try a longer --duration.")
+        if (count := level.outcomes.get("unfinished")) and not report.interrupted:
+            lines.append(f"At {level.load}, requests left unfinished after the drain: {count:,}.")
     return lines
 
 

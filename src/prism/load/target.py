@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, Protocol
@@ -37,6 +37,11 @@ class Call:
     deadline: float | None = None
     pause: float = 0.0  # that the reader owes
     on_piece: Callable[[], None] | None = None  # also called once before the first
+
+    @property
+    def moments(self) -> Sequence[float]:
+        """The ends of its waits, with the one that it was in if it was given up on."""
+        return [*self.heard, self.ended] if self.ended and self.request.given_up else self.heard
 
     def sent(self) -> None:
         if self.on_piece:
