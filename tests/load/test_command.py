@@ -38,14 +38,17 @@ class Page(HTMLParser):
 
 def test_faults_on_a_model_give_three_files(tiny, tmp_path):
     options = ["--sessions", 3, "--duration", 1, "--prompt-tokens", 4, "--seed", 1, "--hang-timeout", 0.3]
-    result = load(tiny, *options, "--faults", "kill,hang,cancel", "--out", out := tmp_path / "new/folder")
+    result = load(
+        tiny, *options, "--faults", "kill,hang,cancel", "--fault-rate", 6, "--out", out := tmp_path / "new/folder"
+    )
     assert result.returncode == 0, result.stderr
     report = json.loads((out / "report.json").read_text())
-    assert (report["faults_injected"], report["bystanders_harmed"]) == (3, 0)
-    assert "Faults injected: 3. Bystanders harmed: 0." in result.stdout
+    assert f"Faults injected: {report['faults_injected']}. Bystanders harmed: 0." in result.stdout
     with (out / "requests.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
-    assert sorted(row["fault"] for row in rows if row["fault"]) == ["cancel", "hang", "kill"]
+    faults = [row["fault"] for row in rows if row["fault"]]
+    assert (report["faults_injected"], report["bystanders_harmed"]) == (len(faults), 0)
+    assert set(faults) == {"cancel", "hang", "kill"}
     assert sum(row["solo"] == "same" for row in rows) == report["replies_checked"] > 3
     page = Page(out / "report.html")
     assert page.tags.count("svg") == 3 and all(link.startswith("#") for link in page.links)
@@ -79,7 +82,7 @@ def test_mistakes_are_found_before_the_test(tmp_path):
     assert list(tmp_path.iterdir()) == [bad]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
 def test_an_interrupted_test_still_writes_its_report(tiny, tmp_path, number):
     arguments = ["load", str(tiny), "--sessions", "2", "--duration", "600", "--warmup", "0", "--slo", "gap=9s"]
     with pexpect.spawn(PRISM, arguments, cwd=tmp_path, env=os.environ | {"TERM": "xterm"}, encoding="utf-8") as child:

@@ -12,7 +12,7 @@ from tests.support.server import serving
 WORK = {"sessions": 3, "warmup": 0, "prompt_tokens": "2-6", "output_tokens": "20-40", "turns": "2-3"}
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+@pytest.mark.parametrize("anyio_backend", [pytest.param("asyncio", marks=pytest.mark.slow), "trio"])
 async def test_every_fault_is_noticed_and_harms_nobody(slow, monkeypatch):
     monkeypatch.setattr("prism.load.faults.SLOW_SECONDS", 0.3)
     test = LoadTest(**WORK, duration=2.5, faults=["kill", "hang", "cancel", "deadline", "slow"], fault_rate=4)

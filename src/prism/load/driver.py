@@ -135,15 +135,18 @@ class Driver:
                 for index, turn in enumerate(turns):
                     if (due := await self._due(share * turn.think_secs)) is None:
                         return
-                    share, call = 1.0, self._call(due)
-                    call.request.session, call.request.conversation, call.request.turn = session, number, index
-                    self.latest[session] = call
+                    share, call = 1.0, self._call(due, session, number, index)
                     if not await self._take_turn(talk, turn, call):
                         await anyio.sleep(0 if self.rate else _AFTER_ERROR_SECONDS)
                         break
 
-    def _call(self, due: float) -> Call:
-        self.calls.append(call := Call(Request(due=due, warmup=due < self.warmup), self.began + due))
+    def _call(
+        self, due: float, session: int | None = None, conversation: int | None = None, turn: int | None = None
+    ) -> Call:
+        request = Request(session=session, conversation=conversation, turn=turn, due=due, warmup=due < self.warmup)
+        self.calls.append(call := Call(request, self.began + due))
+        if session is not None:
+            self.latest[session] = call
         return call
 
     async def _take_turn(self, talk: Talk, turn: Turn, call: Call) -> bool:
@@ -163,10 +166,8 @@ class Driver:
             return call.request.outcome == "ok"
         if not signalled and await talk.stopped():
             fault.stop_secs = self.now - fault.at
-        first, again = call.request, self._call(self.now)
-        again.request.session, again.request.conversation = first.session, first.conversation
-        again.request.turn, again.request.retry = first.turn, True
-        self.latest[first.session or 0] = again
+        again = self._call(self.now, call.request.session, call.request.conversation, call.request.turn)
+        again.request.retry = True
         try:
             await self._attempt(talk, turn, again, anyio.CancelScope())
         finally:
