@@ -10,9 +10,12 @@ import pexpect
 import pytest
 
 from prism import RejectedInput
+from prism.cli.main import main
 from prism.load import LoadTest, read_report, save_comparison, save_report
 from tests.support.server import PRISM
 from tests.support.stand_in import stand_in_process, standing_in
+
+pytestmark = pytest.mark.filterwarnings("ignore:Cyclopts application invoked without tokens")
 
 FIRST_VERSION = Path(__file__).with_name("report-1.json")
 
@@ -20,6 +23,22 @@ FIRST_VERSION = Path(__file__).with_name("report-1.json")
 def load(*arguments, **environment):
     command = [PRISM, "load", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, check=False)
+
+
+@pytest.fixture
+def load_here(monkeypatch, capsys):
+    """The same command in this process, which is quicker."""
+
+    def load_here(*arguments):
+        monkeypatch.setattr("sys.argv", ["prism", "load", *map(str, arguments)])
+        return subprocess.CompletedProcess(arguments, main(), *capsys.readouterr())
+
+    return load_here
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _fonts_opened(tmp_path_factory):
+    save_report(read_report(FIRST_VERSION), tmp_path_factory.mktemp("page"))  # matplotlib keeps its fonts open
 
 
 class Page(HTMLParser):
@@ -36,9 +55,9 @@ class Page(HTMLParser):
         self.texts.append(text.strip())
 
 
-def test_faults_on_a_model_give_three_files(tiny, tmp_path):
+def test_faults_on_a_model_give_three_files(tiny, tmp_path, load_here):
     options = ["--sessions", 3, "--duration", 1, "--prompt-tokens", 4, "--seed", 1, "--hang-timeout", 0.3]
-    result = load(
+    result = load_here(
         tiny, *options, "--faults", "kill,hang,cancel", "--fault-rate", 6, "--out", out := tmp_path / "new/folder"
     )
     assert result.returncode == 0, result.stderr
@@ -66,7 +85,7 @@ def test_a_missed_objective_and_a_rude_server(tmp_path):
     assert "script" not in page.tags and "alert(1)" in "".join(page.texts)
 
 
-def test_mistakes_are_found_before_the_test(tmp_path):
+def test_mistakes_are_found_before_the_test(tmp_path, load_here):
     (bad := tmp_path / "bad.jsonl").write_text('{"prompt": "a"}\n{"prompt": }')
     with stand_in_process() as url:
         for arguments, status, words in [
@@ -75,10 +94,10 @@ def test_mistakes_are_found_before_the_test(tmp_path):
             ([url, "--prompts", bad], 2, "line 2"),
             ([tmp_path / "absent.gguf"], 3, "No such file"),
         ]:
-            result = load(*arguments, "--out", tmp_path / "out")
+            result = load_here(*arguments, "--out", tmp_path / "out")
             assert (result.returncode, result.stdout, result.stderr.count("\n")) == (status, "", 1)
             assert words in result.stderr
-        assert "cannot be written" in load(url, "--out", bad / "out").stderr
+        assert "cannot be written" in load_here(url, "--out", bad / "out").stderr
     assert list(tmp_path.iterdir()) == [bad]
 
 
@@ -108,11 +127,11 @@ async def test_a_report_with_nothing_in_it_has_a_page(tmp_path):
     assert Page(tmp_path / "both.html").tags.count("svg") == 1
 
 
-def test_two_reports_side_by_side(tmp_path):
+def test_two_reports_side_by_side(tmp_path, load_here):
     report = json.loads(FIRST_VERSION.read_text())
     report["levels"][0]["tokens_per_sec"] *= 3
     (tmp_path / "report.json").write_text("\ufeff" + json.dumps(report))
-    result = load("compare", FIRST_VERSION, tmp_path, "--out", tmp_path)
+    result = load_here("compare", FIRST_VERSION, tmp_path, "--out", tmp_path)
     assert next(line for line in result.stdout.splitlines() if line.startswith("Tokens/s")).endswith("3.00")
     page = Page(tmp_path / "comparison.html")
     assert page.tags.count("svg") == 4 and "3.00" in page.texts

@@ -6,7 +6,7 @@ import tempfile
 from contextlib import AsyncExitStack
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import anyio
 from cyclopts import App, Parameter
@@ -66,7 +66,8 @@ def run(
     hang_timeout
         Seconds without progress before an actor is killed. By default, 5.
     """
-    test, patience = LoadTest(**vars(plan)), {} if hang_timeout is None else {"hang_timeout": hang_timeout}
+    test = LoadTest(**vars(plan))
+    patience: dict[str, Any] = {} if hang_timeout is None else {"hang_timeout": hang_timeout}
     given = [name for name, value in vars(resources).items() if value != getattr(Resources(), name)]
     if is_url(model) and (unused := [name for name in (*given, *patience) if name != "cache_dir"]):
         raise RejectedInput(
@@ -85,7 +86,7 @@ def run(
 
     async def drive() -> Report:
         async with AsyncExitStack() as stack:
-            own = supervising(model, resources, **test.supervisor_options, **patience)
+            own = supervising(model, resources, **test.supervisor_options | patience)
             target = model if is_url(model) else await stack.enter_async_context(own)
             background = Background()
             await background.open()
