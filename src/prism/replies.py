@@ -124,6 +124,7 @@ class Info(msgspec.Struct, frozen=True, kw_only=True):
     quant: str  # the type that holds the most weights
     file_bytes: int
     weight_bytes: int
+    bytes_read_per_token: int  # of the weights
     cache_bytes_per_token: int
     kv_cache: KvCache
     context: int

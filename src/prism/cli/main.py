@@ -23,8 +23,20 @@ app = cyclopts.App(
     result_action="return_value",
 )
 # A command's module is imported only when it runs, so that each starts quickly.
-for name in ("chat", "serve", "top", "load", "bench", "worker", "build_library", "pull", "convert", "info", "devices"):
-    app.command(f"prism.cli.{name}:{name}", name=name.replace("_", "-"))
+for name, summary in {
+    "chat": "Chat with a model, or answer one prompt.",
+    "serve": "Serve the OpenAI and native HTTP APIs.",
+    "top": "Watch a running server's sessions.",
+    "load": "Load-test a model or a server, with faults.",
+    "bench": "Measure a model's speed on this machine.",
+    "worker": "Serve one session in JSON Lines.",
+    "build_library": "Build the C library and its header.",
+    "pull": "Download a model.",
+    "convert": "Convert a checkpoint to GGUF.",
+    "info": "Describe a model, and the memory that it needs.",
+    "devices": "List the CPU and the GPUs.",
+}.items():
+    app.command(f"prism.cli.{name}:{name}", name=name.replace("_", "-"), help=summary)
 
 
 def main() -> int:

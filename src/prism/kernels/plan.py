@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -108,6 +108,12 @@ class Plan:
     def matrices(self) -> list[Matrix]:
         return self._named(Matrix)
 
+    def bytes_read(self, size_of: Callable[[Matrix], int]) -> int:
+        """Of weights, for one token."""
+        dense = [op.matrix for op in self.operations if isinstance(op, ops.Product)]
+        sparse = [op.matrices[: op.route.chosen] for op in self.operations if isinstance(op, ops.ExpertProduct)]
+        return sum(map(size_of, chain(dense, *sparse)))
+
     def constants(self, context: int) -> Constants:
         zeros = np.zeros(max(operation.out.width for operation in self.operations), np.float32)
         vectors = {id(vector): vector for vector in self._named(np.ndarray)}
@@ -136,6 +142,7 @@ class Program(Protocol):
 
     chunk: int  # the most tokens in one pass
     weight_bytes: int
+    bytes_read: int  # of them, for one token
     block_bytes: int  # of cache, for each CACHE_BLOCK positions
     state_bytes: int
     state: Pages | None  # of recurrent layers, which starts as zeros

@@ -5,6 +5,7 @@ import mmap
 import os
 import signal
 import socket
+import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -80,6 +81,7 @@ class Loader:
             quant=self._quant,
             file_bytes=self._file_bytes,
             weight_bytes=program.weight_bytes,
+            bytes_read_per_token=program.bytes_read,
             cache_bytes_per_token=program.block_bytes // CACHE_BLOCK,
             kv_cache=request.kv_cache,
             context=runtime.context,
@@ -127,6 +129,7 @@ class Loader:
     def serve(self) -> None:
         gc.collect()
         gc.freeze()  # a collection in an actor would write to, and so copy, every page of these objects
+        gc.enable()
         with suppress(EOFError, ConnectionError):
             self._host.send(self.loaded())
             while True:
@@ -143,6 +146,8 @@ class Loader:
 
 
 def main() -> None:
+    gc.disable()  # until it has loaded: collections would walk the vocabulary again and again
+    sys.setswitchinterval(0.0005)  # the threads that repack weights need the GIL often, and briefly
     host = Host()
     request, _ = host.receive()
     assert isinstance(request, Load)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from prism.kernels.cpu.compiler import Step
-from prism.kernels.cpu.dense import accumulate
+from prism.kernels.cpu.dense import accumulate, store_tile
 from prism.kernels.cpu.kv import CacheLayout, write_load
 from prism.kernels.emit import F32, I8, I32, Pointer, Value, size_of
 from prism.kernels.kernel import Rows
@@ -53,9 +53,7 @@ def _write_product(
                     code.prefetch(row.view(I8) + (ahead + line), level=2)
             return [write_load(code, row + offset, lanes) for offset in range(0, piece, lanes)]
 
-        for row, sums in zip(places, accumulate(code, start, count, scalars, row_of), strict=True):
-            for place, total in zip(row, sums, strict=True):
-                place.store(total)
+        store_tile(places, accumulate(code, start, count, scalars, row_of))
 
 
 def _write_softmax(

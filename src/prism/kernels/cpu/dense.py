@@ -31,6 +31,12 @@ def accumulate(
     return [[total.value for total in row] for row in tile]
 
 
+def store_tile(places: Sequence[Sequence[Pointer]], tile: Sequence[Sequence[Value]]) -> None:
+    for row, sums in zip(places, tile, strict=True):
+        for place, total in zip(row, sums, strict=True):
+            place.store(total)
+
+
 @dataclass(frozen=True)
 class DenseLayout(Layout):
     coding: Floats
@@ -64,16 +70,19 @@ class DenseLayout(Layout):
         bits = (weights.view(I16) + row).load(lanes)
         return code.from_half(bits) if self.coding.kind == "f16" else (bits.to(I32) << 16).view(F32)
 
-    def write_tile(self, code: Step, panel: Pointer, groups: Value, tokens: Sequence[Pointer]) -> list[list[Value]]:
-        lanes = self.target.lanes
+    def write_tile(
+        self, code: Step, panel: Pointer, groups: tuple[Value, Value], tokens: Sequence[Pointer], totals: Pointer
+    ) -> None:
+        lanes, (first, end) = self.target.lanes, groups
 
         def column(index: Value) -> list[Value]:
-            weights = panel + index * self.group_bytes
+            weights = panel + (first + index) * self.group_bytes
             prefetch(code, weights, 0, self.group_bytes)
             return [self._load(code, weights, strip * lanes, lanes) for strip in range(_STRIPS)]
 
-        zeros = [[code.zeros(F32, lanes)] * _STRIPS] * len(tokens)
-        return accumulate(code, zeros, groups, [token.view(F32) for token in tokens], column)
+        places = [[totals + (t * _STRIPS + strip) * lanes for strip in range(_STRIPS)] for t in range(len(tokens))]
+        start = [[place.load(lanes) for place in row] for row in places]
+        store_tile(places, accumulate(code, start, end - first, [token.view(F32) + first for token in tokens], column))
 
     def write_decode(self, code: Step, weights: Pointer, row: Value, group: Value, out: Pointer) -> None:
         out[group] = self._load(code, weights, row, 1)

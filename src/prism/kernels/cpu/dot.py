@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
@@ -122,13 +121,12 @@ class DotLayout(Layout):
                     total.add(codes, first, second)
         return [[total.sum() for total in totals] for totals in sums]
 
-    def write_tile(self, code: Step, panel: Pointer, groups: Value, tokens: Sequence[Pointer]) -> list[list[Value]]:
+    def write_tile(
+        self, code: Step, panel: Pointer, groups: tuple[Value, Value], tokens: Sequence[Pointer], totals: Pointer
+    ) -> None:
         coding, lanes, rows = self.coding, self.target.lanes, self.panel_rows
-        totals = code.escaped(F32, len(tokens) * rows)
         places = [[totals + (t * rows + strip * lanes) for strip in range(_STRIPS)] for t in range(len(tokens))]
-        for place in reduce(list.__add__, places):
-            place.store(code.zeros(F32, lanes))
-        with code.loop(0, groups) as group, code.loop(0, coding.runs) as run:
+        with code.loop(*groups) as group, code.loop(0, coding.runs) as run:
             weights, share = panel + group * self.group_bytes, self.group_bytes // coding.runs
             inputs = [token + (group * self.prepared_bytes + run * self._run_bytes) for token in tokens]
             prefetch(code, weights + run * share, 0, share)
@@ -142,7 +140,6 @@ class DotLayout(Layout):
                         place, unit = places[token][strip], (x + _UNIT).view(F32).load()
                         total = sums[token][strip].to(F32).fma(scale * unit, place.load(lanes))
                         place.store(minimum[0].fma((x + _TOTALS).view(F32)[part], total) if minimum else total)
-        return [[place.load(lanes) for place in row] for row in places]
 
     def write_decode(self, code: Step, weights: Pointer, row: Value, group: Value, out: Pointer) -> None:
         coding = self.coding

@@ -7,21 +7,24 @@ tile, and no product ends in a horizontal sum.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from prism.kernels.cpu.compiler import Step
 from prism.kernels.cpu.targets import Target
-from prism.kernels.emit import I8, I32, Pointer, Value
+from prism.kernels.emit import F32, I8, I32, Pointer, Value
 from prism.kernels.matrix import Blocks
 
 PREFETCH_BYTES = 3072
+_TURN_BYTES = 512  # from one stream, before the next has its turn
 
 
 @dataclass(frozen=True)
 class Layout(ABC):
     target: Target
+    streams: ClassVar[int] = 4  # of addresses that one token reads at once. A core gets more from memory that way.
 
     @property
     @abstractmethod
@@ -51,8 +54,10 @@ class Layout(ABC):
         """Turn one group of the activations at `x` into what `write_tile` reads."""
 
     @abstractmethod
-    def write_tile(self, code: Step, panel: Pointer, groups: Value, tokens: Sequence[Pointer]) -> list[list[Value]]:
-        """A panel times some tokens: for each token, float32 vectors that cover the panel's rows in order."""
+    def write_tile(
+        self, code: Step, panel: Pointer, groups: tuple[Value, Value], tokens: Sequence[Pointer], totals: Pointer
+    ) -> None:
+        """Add a range of a panel's groups times some tokens to `totals`, a float32 for each token and row."""
 
     @abstractmethod
     def write_decode(self, code: Step, weights: Pointer, row: Value, group: Value, out: Pointer) -> None:
@@ -84,13 +89,25 @@ def write_panels(
     store: Callable[[Value, Value, Value], None],
 ) -> None:
     """A range of panels times tiles of inputs. `store` takes the input's number, a first row and a vector of sums."""
+    rows, lanes = layout.panel_rows, code.target.lanes
     for first, count in tiles:
-        inputs = [source(first + offset) for offset in range(count)]
-        with code.loop(*panels) as panel:
-            tile = layout.write_tile(code, weights + panel * groups * layout.group_bytes, groups, inputs)
-            for offset, sums in enumerate(tile):
-                for index, total in enumerate(sums):
-                    store(first + offset, panel * layout.panel_rows + index * total.lanes, total)
+        most = layout.streams if count == 1 else 1
+        inputs, totals = [source(first + offset) for offset in range(count)], code.escaped(F32, most * count * rows)
+        apart = (panels[1] - panels[0] + most - 1) // most
+        turn = -(-_TURN_BYTES // layout.group_bytes) if most > 1 else groups
+        with code.loop(panels[0], panels[0] + apart) as lowest:
+            streams = (panels[1] - lowest + apart - 1) // apart if most > 1 else code.value(1)
+            with code.loop(0, streams * (count * rows), lanes) as at:
+                (totals + at).store(code.zeros(F32, lanes))
+            with code.loop(0, groups, turn) as group, code.loop(0, streams) as stream:
+                panel = weights + (lowest + stream * apart) * groups * layout.group_bytes
+                layout.write_tile(
+                    code, panel, (group, (group + turn).min(groups)), inputs, totals + stream * (count * rows)
+                )
+            with code.loop(0, streams) as stream, code.loop(0, count) as token:
+                sums = totals + (stream * count + token) * rows
+                for at in range(0, rows, lanes):
+                    store(first + token, (lowest + stream * apart) * rows + at, (sums + at).load(lanes))
 
 
 def multiply(code: Step, layout: Layout, token_tiles: tuple[int, ...]) -> None:

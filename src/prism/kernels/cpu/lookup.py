@@ -9,6 +9,7 @@ the run's magnitudes add up to less than 128, the fine ones because each is smal
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,7 @@ _TABLE_BYTES = 32  # both digits
 @dataclass(frozen=True)
 class LookupLayout(Layout):
     coding: Levels
+    streams: ClassVar[int] = 1  # its arithmetic is as slow as one stream
 
     @property
     def _digits(self) -> int:
@@ -145,13 +147,12 @@ class LookupLayout(Layout):
             for token in range(len(tables))
         ]
 
-    def write_tile(self, code: Step, panel: Pointer, groups: Value, tokens: Sequence[Pointer]) -> list[list[Value]]:
+    def write_tile(
+        self, code: Step, panel: Pointer, groups: tuple[Value, Value], tokens: Sequence[Pointer], totals: Pointer
+    ) -> None:
         lanes, rows = self.target.lanes, self.panel_rows
-        # The byte sums fill the registers, so the wider ones live in memory.
-        totals, partial = code.escaped(F32, len(tokens) * rows), code.escaped(I16, len(tokens) * rows)
-        for at in range(0, len(tokens) * rows, lanes):
-            (totals + at).store(code.zeros(F32, lanes))
-        with code.loop(0, groups) as group:
+        partial = code.escaped(I16, len(tokens) * rows)  # the byte sums fill the registers
+        with code.loop(*groups) as group:
             weights = panel + group * self.group_bytes
             tables = [token + group * self.prepared_bytes for token in tokens]
             steps, span = self._write_indices(code, weights), self.coding.span // self._digits
@@ -167,7 +168,6 @@ class LookupLayout(Layout):
                             place.store(sums[index])
                 if ends_span:
                     self._write_scaling(code, weights, run, [self._units(x)[first // span] for x in tables], totals)
-        return [[(totals + (t * rows + at)).load(lanes) for at in range(0, rows, lanes)] for t in range(len(tokens))]
 
     def _write_scaling(
         self, code: Step, weights: Pointer, sums: list[list[Value]], units: list[Value], totals: Pointer

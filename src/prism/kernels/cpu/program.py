@@ -91,7 +91,7 @@ class CpuProgram(Passes):
         self._cache_bytes = partial(cache_bytes, narrow=narrow_cache)
         self.store = WeightStore(both, team.compiler.target)
         self.descriptors: list[int] = []
-        self.weight_bytes = self.store.size
+        self.weight_bytes, self.bytes_read = self.store.size, plan.bytes_read(self.store.size_of)
         self.block_bytes = sum(map(self._cache_bytes, both.operations)) or 4096  # budgets count in blocks
         self.state_bytes = sum(map(state_bytes, both.operations))
         self.state = Pages(self.state_bytes, huge=self.state_bytes >= 4 << 20) if self.state_bytes else None

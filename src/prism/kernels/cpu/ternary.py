@@ -18,8 +18,8 @@ from prism.kernels.emit import I8, I16, I32, I64, Pointer, Value, Variable
 _INDICES = 5  # in a word
 
 
-def _top_digit(fraction: Value) -> Value:
-    return (fraction.to(I32, signed=False) * 9).shifted_down(16).to(I16)
+def _top_digit(fraction: Value, nine: Value) -> Value:
+    return (fraction.to(I32, signed=False) * nine.to(I32, signed=False)).shifted_down(16).to(I16)
 
 
 @dataclass(frozen=True)
@@ -52,17 +52,18 @@ class TernaryLayout(LookupLayout):
 
     def _write_indices(self, code: Step, weights: Pointer) -> Iterator[list[Value]]:
         lanes, rows = self.target.vector_bytes // 2, self.panel_rows
+        nine = code.pinned(code.constant(I16, [9] * lanes))  # or LLVM would multiply by shifts, in 32 bits
         for word in range(self._words):
             prefetch(code, weights, 2 * word * rows, 2 * (word + 1) * rows)
             fractions = [(weights.view(I16) + (word * rows + at)).load(lanes) for at in range(0, rows, lanes)]
-            for _ in range(_INDICES):
-                digits = list(map(_top_digit, fractions))
+            for index in range(_INDICES):
+                fractions = [code.pinned(fraction * nine) for fraction in fractions] if index else fractions
+                digits = [code.pinned(_top_digit(fraction, nine)) for fraction in fractions]
                 yield [(digits[strip] | digits[STRIPS + strip] << 8).view(I8) for strip in range(STRIPS)]
-                fractions = [code.pinned(fraction * 9) for fraction in fractions]
 
     def _write_index(self, code: Step, weights: Pointer, place: Value, step: Value) -> Value:
         rows = self.panel_rows
         fraction = Variable(weights.view(I16)[step // _INDICES * rows + place % 2 * (rows // 2) + place // 2])
         with code.loop(0, step % _INDICES):
             fraction.value *= 9
-        return _top_digit(fraction.value).to(I64)
+        return _top_digit(fraction.value, code.value(9, I16)).to(I64)

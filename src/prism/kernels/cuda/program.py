@@ -43,6 +43,7 @@ class CudaProgram:
         sizes = [round_up(round_up(m.rows, ROW_MULTIPLE) // TILE * _tile_bytes(m), 256) for m in matrices]
         self._offsets = dict(zip(matrices, accumulate(sizes, initial=0), strict=False))
         self.weight_bytes, self.block_bytes = sum(sizes), block_bytes(plan)
+        self.bytes_read = plan.bytes_read(dict(zip(matrices, sizes, strict=True)).__getitem__)
         self.state_bytes = 0
         self.state: Pages | None = None
         self.descriptors: list[int] = []
