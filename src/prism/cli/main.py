@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from importlib import import_module
 from importlib.metadata import version
 
 import cyclopts
@@ -10,6 +11,7 @@ import cyclopts
 from prism.cli.terminal import complain
 from prism.errors import DeadlineExceeded, ModelError, Overloaded, PrismError, RejectedInput, SessionFault
 
+COMMANDS = ("chat", "serve", "top", "load", "bench", "worker", "build_library", "pull", "convert", "info", "devices")
 BAD_INPUT = 2
 EXIT_STATUSES = {RejectedInput: BAD_INPUT, ModelError: 3, DeadlineExceeded: 4, SessionFault: 5, Overloaded: 6}
 
@@ -22,24 +24,12 @@ app = cyclopts.App(
     default_parameter=cyclopts.Parameter(negative=()),
     result_action="return_value",
 )
-# A command's module is imported only when it runs, so that each starts quickly.
-for name, summary in {
-    "chat": "Chat with a model, or answer one prompt.",
-    "serve": "Serve the OpenAI and native HTTP APIs.",
-    "top": "Watch a running server's sessions.",
-    "load": "Load-test a model or a server, with faults.",
-    "bench": "Measure a model's speed on this machine.",
-    "worker": "Serve one session in JSON Lines.",
-    "build_library": "Build the C library and its header.",
-    "pull": "Download a model.",
-    "convert": "Convert a checkpoint to GGUF.",
-    "info": "Describe a model, and the memory that it needs.",
-    "devices": "List the CPU and the GPUs.",
-}.items():
-    app.command(f"prism.cli.{name}:{name}", name=name.replace("_", "-"), help=summary)
 
 
 def main() -> int:
+    # Only the command that will run is imported, so that each starts quickly.
+    for name in [name for name in COMMANDS if sys.argv[1:2] == [name.replace("_", "-")]] or COMMANDS:
+        app.command(getattr(import_module(f"prism.cli.{name}"), name))
     try:
         return int(app(exit_on_error=False, print_error=False) or 0)
     except cyclopts.CycloptsError as error:
