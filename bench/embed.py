@@ -117,7 +117,7 @@ def tokenizing(name: str) -> None:
             print(f"  and counts {count} tokens in {statistics.median(times):.2f} ms")
 
 
-def main(*models: str, threads: int = 2, generate: int = 64, rounds: int = 25) -> None:
+def main(*models: str, threads: int = 2, generate: int = 64, rounds: int = 21) -> None:
     """Times are the caller's, for the whole call. The share is the median of each round's ratio to the Python API."""
     print("| Model | Interface | Tokens/s | Share | A reply of one token, ms |\n" + "|---" * 5 + "|")
     for name in (names := models or ("1.7B:Q1_0", SMOLLM)):
