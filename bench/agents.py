@@ -44,7 +44,7 @@ CALLS = {
 
 async def compare(model: str, tokens: int, rounds: int) -> None:
     rates: dict[str, list[float]] = {name: [] for name in CASES}
-    async with prism.Supervisor(find_model(model)) as supervisor, supervisor.session() as session:
+    async with prism.Supervisor(find_model(model), speculation="off") as supervisor, supervisor.session() as session:
         for seed in range(rounds):
             for name, options in CASES.items():
                 # The same length of prompt for each, since attention's cost grows with it.

@@ -11,7 +11,8 @@ from pathlib import Path
 import cyclopts
 
 import prism
-from bench.speed import find_model, prism_rates
+from bench.speed import find_model
+from prism.bench.rates import single_rates
 from prism.kernels.cuda.driver import Driver, choose_gpu, in_a_fork
 from prism.kernels.cuda.lowering import Launch
 from prism.kernels.cuda.program import CudaProgram
@@ -61,7 +62,7 @@ def free_memory() -> int:
 async def sessions(path: str, read_bytes: int, bandwidth: float) -> None:
     async with prism.Supervisor(path, device="cuda") as supervisor, AsyncExitStack() as stack:
         prompt, generation = map(
-            statistics.median, zip(*[await prism_rates(supervisor, 512, 128) for _ in range(3)], strict=True)
+            statistics.median, zip(*[await single_rates(supervisor, 512, 128) for _ in range(3)], strict=True)
         )
         print(f"prompt: {prompt:.0f} tokens/s")
         print(f"generation: {generation:.0f} tokens/s, {generation * read_bytes / bandwidth:.0%} of the bandwidth")

@@ -44,22 +44,22 @@ def bindings() -> ModuleType:
     return importlib.import_module("llama_cpp")
 
 
-def rates(model: Path, threads: int, prompt: int, generate: int, device: str = "cpu") -> tuple[float, float]:
+def _output(name: str, device: str, *options: object) -> bytes:
+    return subprocess.run([tool(name, device), *map(str, options)], check=True, capture_output=True).stdout
+
+
+def rates(
+    model: Path, threads: int, prompt: int, generate: int, device: str = "cpu", *more: object
+) -> tuple[float, float]:
     """Tokens a second for a prompt and for generation, by llama-bench."""
-    options = [
-        "-m",
-        model,
-        "-t",
-        threads,
-        "-p",
-        prompt,
-        "-n",
-        generate,
-        "-r",
-        1 if device == "cpu" else 5,
-        "-o",
-        "json",
-    ]
-    output = subprocess.run([tool("llama-bench", device), *map(str, options)], check=True, capture_output=True).stdout
-    first, second = (test["avg_ts"] for test in json.loads(output))
-    return first, second
+    sizes = "-p", prompt, "-n", generate, "-r", 1 if device == "cpu" else 5
+    tests = json.loads(_output("llama-bench", device, "-m", model, "-t", threads, *sizes, "-o", "json", *more))
+    return tests[0]["avg_ts"], tests[1]["avg_ts"]
+
+
+def batched_rate(model: Path, threads: int, sessions: int, prompt: int, generate: int, device: str = "cpu") -> float:
+    """Tokens a second in all, while sequences generate together, by llama-batched-bench."""
+    sizes = "-c", sessions * 256, "-npp", prompt, "-ntg", generate, "-npl", sessions
+    options = "-m", model, "-t", threads, "-tb", threads, *sizes, "--output-format", "jsonl"
+    lines = _output("llama-batched-bench", device, *options).splitlines()
+    return next(json.loads(line) for line in lines if line.startswith(b"{"))["speed_tg"]

@@ -39,6 +39,15 @@ def _blocks(random: np.random.Generator, quant: str, shape: tuple[int, ...]) -> 
     return blocks.view(np.int8)
 
 
+def _mixed(shape: Shape, key: str) -> str:
+    """Q4_K_M gives more bits to the output, and to two matrices in half of the layers."""
+    if not key.startswith("blk."):
+        return "Q4_K" if key == "token_embd" and "output" in shape.tensors else "Q6_K"
+    layer, layers = int(key.split(".")[1]), shape.metadata[".block_count"]
+    favoured = not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
+    return "Q6_K" if favoured and key.endswith(("attn_v", "ffn_down")) else "Q4_K"
+
+
 def _describe(writer: GGUFWriter, shape: Shape) -> None:
     add_metadata(writer, {shape.architecture * (key[0] == ".") + key: value for key, value in shape.metadata.items()})
     size = shape.tensors["token_embd"][0]
@@ -49,13 +58,13 @@ def _describe(writer: GGUFWriter, shape: Shape) -> None:
     writer.add_tokenizer_pre("qwen2")
     writer.add_token_list(tokens + [f"word{number}" for number in range(len(tokens), size)])
     writer.add_token_types([*map(int, types), *[int(TokenType.NORMAL)] * (size - len(types))])
-    writer.add_eos_token_id(151645)
+    writer.add_eos_token_id(min(151645, size - 1))
     writer.add_add_bos_token(False)
     writer.add_chat_template(CHATML)
 
 
 def random_model(name: str, quant: str) -> Path:
-    path = CACHE / f"random-{name}-{quant}.gguf"
+    path = CACHE / f"random-{name.replace('/', '-')}-{quant}.gguf"
     if path.exists():
         return path
     random, shape = np.random.default_rng(0), SHAPES[name]
@@ -69,7 +78,8 @@ def random_model(name: str, quant: str) -> Path:
             elif key.endswith(_FLOAT):
                 writer.add_tensor(full, random.normal(0, size[-1] ** -0.5, size).astype(np.float32))
             else:
-                writer.add_tensor(full, _blocks(random, quant, size), raw_shape=size, raw_dtype=TYPES[quant][0])
+                kind = _mixed(shape, key) if quant == "Q4_K_M" else quant
+                writer.add_tensor(full, _blocks(random, kind, size), raw_shape=size, raw_dtype=TYPES[kind][0])
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()

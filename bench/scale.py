@@ -19,7 +19,10 @@ async def run(path: str) -> None:
             await asyncio.sleep(0.05)
 
     watcher = asyncio.ensure_future(watch())
-    async with prism.Supervisor(path) as supervisor, supervisor.session(system="Be brief.") as session:
+    async with (
+        prism.Supervisor(path, speculation="off") as supervisor,
+        supervisor.session(system="Be brief.") as session,
+    ):
         replies = [
             await session.send(f"Tell me of river number {n}. " * 4, max_tokens=16, ignore_eos=True) for n in range(3)
         ]

@@ -55,12 +55,25 @@ def _model(
 
 
 def qwen3(
-    layers: int, width: int, hidden: int, heads: int, keys: int = 8, *, tied: bool = False, experts: int = 0
+    layers: int,
+    width: int,
+    hidden: int,
+    heads: int,
+    keys: int = 8,
+    *,
+    tied: bool = False,
+    experts: int = 0,
+    vocabulary: int = VOCABULARY,
 ) -> Shape:
     metadata, mlp = _experts(width, experts, hidden) if experts else ({}, _feed_forward(width, hidden))
     block = _attention(width, heads, keys, 128) | {"ffn_norm": (width,)} | mlp
     return _model(
-        "qwen3moe" if experts else "qwen3", metadata, [block] * layers, (width, hidden, heads, keys, 128), tied=tied
+        "qwen3moe" if experts else "qwen3",
+        metadata,
+        [block] * layers,
+        (width, hidden, heads, keys, 128),
+        tied=tied,
+        vocabulary=vocabulary,
     )
 
 
@@ -136,6 +149,7 @@ def gemma4(layers: int, width: int, hidden: int, heads: int, keys: int, *, exper
 
 SHAPES = {
     "1.7B": qwen3(28, 2048, 6144, 16, tied=True),
+    "1.7B/14": qwen3(2, 2048, 6144, 16, tied=True, vocabulary=VOCABULARY // 14),
     "4B": qwen3(36, 2560, 9728, 32, tied=True),
     "8B": qwen3(36, 4096, 12288, 32),
     "bonsai2-2B": rotated(qwen35(24, 2048, 6144, 8, 2, 16), 512),

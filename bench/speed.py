@@ -1,19 +1,21 @@
-"""Prompt and generation rates against llama.cpp, in turn and at equal threads: python -m bench.speed"""
+"""Prompt, generation and multi-session rates against llama.cpp, in turn and at equal threads: python -m bench.speed"""
 
+import functools
 import statistics
-import time
 from pathlib import Path
 
 import anyio
 import cyclopts
-import numpy as np
 
 import prism
 from bench import llama_cpp
 from bench.models import random_model
 from bench.shapes import SHAPES
+from prism.bench.rates import shared_rate, single_rates
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHARED_PROMPT, SHARED_REPLY = 16, 32
+_TERNARY = ("Q2_0", "PQ2_0", "PTQ1_0")
 
 
 def find_model(name: str) -> str:
@@ -21,40 +23,42 @@ def find_model(name: str) -> str:
     return str(random_model(*name.split(":"))) if name.partition(":")[0] in SHAPES else name
 
 
-async def prism_rates(supervisor: prism.Supervisor, prompt: int, generate: int) -> tuple[float, float]:
-    """On the caller's clock, in a fresh session, with default sampling, and streaming each token."""
-    tokens = np.random.default_rng().integers(100, min(30_000, supervisor.info.vocab_size), prompt + 1).tolist()
-    async with supervisor.session() as session:
-        await anyio.sleep(0.1 if supervisor.info.device == "cpu" else 2)  # the next spare actor is starting
-        began = time.perf_counter()
-        await session.complete(tokens[1:], max_tokens=1, ignore_eos=True)
-        read = time.perf_counter()
-        async with session.stream_complete(tokens[:1], max_tokens=generate, ignore_eos=True) as events:
-            async for _ in events:
-                pass
-        return prompt / (read - began), events.reply.stats.generated_tokens / (time.perf_counter() - read)
+def peer_model(name: str, path: str) -> Path:
+    """llama.cpp's only fast ternary type is TQ2_0."""
+    shape, _, kind = name.partition(":")
+    return random_model(shape, "TQ2_0") if shape in SHAPES and kind in _TERNARY else Path(path)
 
 
 def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.1f} ({min(values):.1f}-{max(values):.1f})"
+    middle, least, most = (
+        f"{value:,.{value < 100:d}f}" for value in (statistics.median(values), min(values), max(values))
+    )
+    return f"{middle} ({least}-{most})" if len(values) > 1 else middle
 
 
-async def compare(
-    name: str, device: str, threads: int | None, prompt: int, generate: int, rounds: int, peer: bool
-) -> str:
+def compared(ours: list[float], theirs: list[float]) -> list[str]:
+    if not theirs:
+        return [spread(ours), "", ""]
+    return [spread(ours), spread(theirs), f"{statistics.median(ours) / statistics.median(theirs):.2f}x"]
+
+
+async def compare(name: str, prompt: int, generate: int, sessions: int, rounds: int, peer: bool, **options) -> str:
     ours, theirs = [], []
-    async with prism.Supervisor(find_model(name), threads=threads, device=device, speculation="off") as supervisor:
+    async with prism.Supervisor(find_model(name), speculation="off", **options) as supervisor:
         info = supervisor.info
         for _ in range(rounds):
             if peer:
-                theirs.append(llama_cpp.rates(Path(info.path), info.threads, prompt, generate, device))
-            ours.append(await prism_rates(supervisor, prompt, generate))
-    cells = [f"{name} ({info.kernels}, {info.threads} threads)"]
-    for column in range(2):
-        mine, other = [rates[column] for rates in ours], [rates[column] for rates in theirs]
-        ratio = f"{statistics.median(mine) / statistics.median(other):.2f}x" if peer else ""
-        cells += [spread(mine), spread(other) if peer else "", ratio]
-    return f"| {' | '.join(cells)} |"
+                path = peer_model(name, info.path)
+                theirs.append([*llama_cpp.rates(path, info.threads, prompt, generate, info.device)])
+                if sessions:
+                    theirs[-1].append(
+                        llama_cpp.batched_rate(path, info.threads, sessions, SHARED_PROMPT, SHARED_REPLY, info.device)
+                    )
+            ours.append([*await single_rates(supervisor, prompt, generate)])
+            if sessions:
+                ours[-1].append(await shared_rate(supervisor, sessions, SHARED_PROMPT, SHARED_REPLY))
+    columns = (compared([row[at] for row in ours], [row[at] for row in theirs]) for at in range(len(ours[0])))
+    return f"| `{name}` | {' | '.join(cell for cells in columns for cell in cells)} |"
 
 
 def main(
@@ -63,14 +67,17 @@ def main(
     threads: int | None = None,
     prompt: int = 512,
     generate: int = 128,
+    sessions: int = 8,
     rounds: int = 3,
     peer: bool = True,
 ) -> None:
     """Print tokens a second as the median (least-most) of the rounds. A model is SHAPE:TYPE, or what Prism takes."""
-    print("| Model | Prompt: Prism | llama.cpp | Ratio | Generation: Prism | llama.cpp | Ratio |")
-    print("|---" * 7 + "|")
+    titles = ["Prompt", "Generation", *[f"{sessions} sessions"] * bool(sessions)]
+    print(f"| Model | {' | '.join(f'{title}: Prism | llama.cpp | Ratio' for title in titles)} |")
+    print("|---" * (1 + 3 * len(titles)) + "|")
     for name in models or ("1.7B:Q1_0", "8B:Q1_0", SMOLLM):
-        print(anyio.run(compare, name, device, threads, prompt, generate, rounds, peer), flush=True)
+        row = functools.partial(compare, name, prompt, generate, sessions, rounds, peer, threads=threads, device=device)
+        print(anyio.run(row), flush=True)
 
 
 if __name__ == "__main__":

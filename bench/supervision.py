@@ -15,6 +15,7 @@ import psutil
 
 import prism
 from bench.speed import find_model
+from prism.bench.rates import shared_rate
 
 LONG = [1000 + index % 5000 for index in range(6000)]
 
@@ -81,12 +82,7 @@ async def sessions(supervisor: prism.Supervisor) -> None:
             opened.append(await stack.enter_async_context(supervisor.session()))
             opening.append(time.perf_counter() - began)
         report("Opening a session, 32 in a row", opening)
-        for count in (1, 8, 32):
-            began = time.perf_counter()
-            await asyncio.gather(
-                *(one.complete([1000], max_tokens=256 // count, ignore_eos=True) for one in opened[:count])
-            )
-            print(f"{count} sessions: {256 / (time.perf_counter() - began):.1f} tokens/s in all")
+        await opened[-1].complete([1000], max_tokens=8, ignore_eos=True)
         own = psutil.Process(opened[-1].pid).memory_full_info().uss - supervisor.status().sessions[-1].memory
         print(f"a session's own memory, beside its cache: {own / 2**20:.1f} MiB")
 
@@ -96,7 +92,7 @@ async def run(model: str, threads: int | None, held: int) -> None:
     path = find_model(model)
     async with contextlib.AsyncExitStack() as stack:
         async with watching_the_loop("loading"):
-            supervisor = await stack.enter_async_context(prism.Supervisor(path, threads=threads))
+            supervisor = await stack.enter_async_context(prism.Supervisor(path, threads=threads, speculation="off"))
         text = "The quick brown fox, 123. " * 40_000
         async with watching_the_loop("tokenizing a megabyte"):
             await supervisor.tokenize(text)
@@ -106,6 +102,8 @@ async def run(model: str, threads: int | None, held: int) -> None:
         report("Gap in a stream beside a 6,000-token prompt", await gaps(supervisor, stall=False))
         report("The same, with that session stopped and continued", await gaps(supervisor, stall=True))
         await sessions(supervisor)
+        for count in (1, 2, 4, 8, 32, 64):
+            print(f"{count} sessions: {await shared_rate(supervisor, count, 2, 24):.1f} tokens/s in all")
         print(f"loading took {supervisor.info.load_secs:.2f} s")
 
 
