@@ -2,13 +2,18 @@ from dataclasses import replace
 
 import pytest
 
-from prism.kernels.cpu.targets import AVX2, AVX512, TARGETS, VectorCode, supported_targets
+from prism.kernels.cpu.targets import AVX2, AVX512, AVX_VNNI, TARGETS, VectorCode, supported_targets
 from prism.kernels.emit import I32
 from tests.support.reference import new_team
 
 # Where the CPU lacks a target, its tiles and layouts still run on AVX2, with the missing instructions spelled out.
 _HALF_AS_WIDE = {AVX512.shuffle: AVX2.shuffle, AVX512.byte_pairs: AVX2.byte_pairs}
 _call = VectorCode.call
+# AVX-VNNI differs from AVX2 in one instruction, which AVX-512 has too.
+_PARAMETERS = [
+    pytest.param(target, marks=[pytest.mark.slow] * (target is AVX_VNNI and target not in supported_targets()))
+    for target in TARGETS
+]
 
 
 def _spelled_out(code, name, result, *arguments):
@@ -28,7 +33,7 @@ def _spelled_out(code, name, result, *arguments):
     return low.shuffle(range(result.count), high)
 
 
-@pytest.fixture(scope="session", params=TARGETS, ids=lambda target: target.name)
+@pytest.fixture(scope="session", params=_PARAMETERS, ids=lambda target: target.name)
 def team(request):
     target = request.param
     if target not in supported_targets():

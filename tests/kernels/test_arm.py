@@ -23,5 +23,5 @@ def test_the_dot_product_is_used_only_where_the_cpu_has_it():
 )
 def test_the_kernels(chosen):
     files = [f"tests/kernels/test_{name}.py" for name in ("vocabulary", "products", "passes")]
-    result = arm.run("-m", "pytest", "-q", "--timeout=1000", *files, "-k", chosen)
+    result = arm.run("-m", "pytest", "-q", "-n0", "--timeout=1000", *files, "-k", chosen)
     assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 
 def _install():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    packages = [*project["dependencies"], "hypothesis", "pytest", "pytest-timeout", "uvloop"]
+    packages = [*project["dependencies"], "hypothesis", "pytest", "pytest-timeout", "pytest-xdist", "uvloop"]
     if (done := FOLDER / "installed").exists() and done.read_text() == repr(packages):
         return
     create = ["micromamba", "create", "--yes", "--quiet", "--channel", "conda-forge", "--prefix"]

@@ -15,23 +15,26 @@ COMMANDS = ("chat", "serve", "top", "load", "bench", "worker", "build_library", 
 BAD_INPUT = 2
 EXIT_STATUSES = {RejectedInput: BAD_INPUT, ModelError: 3, DeadlineExceeded: 4, SessionFault: 5, Overloaded: 6}
 
-app = cyclopts.App(
-    name="prism",
-    help="Fast, supervised language-model inference.",
-    help_epilogue="Exit status: 2 bad input, 3 bad model, 4 missed deadline, 5 session fault, 6 overloaded.",
-    version=lambda: version("prism-supervised-inference"),
-    config=cyclopts.config.Env("PRISM_", command=False),
-    default_parameter=cyclopts.Parameter(negative=()),
-    result_action="return_value",
-)
 
-
-def main() -> int:
+def _app() -> cyclopts.App:
+    app = cyclopts.App(
+        name="prism",
+        help="Fast, supervised language-model inference.",
+        help_epilogue="Exit status: 2 bad input, 3 bad model, 4 missed deadline, 5 session fault, 6 overloaded.",
+        version=lambda: version("prism-supervised-inference"),
+        config=cyclopts.config.Env("PRISM_", command=False),
+        default_parameter=cyclopts.Parameter(negative=()),
+        result_action="return_value",
+    )
     # Only the command that will run is imported, so that each starts quickly.
     for name in [name for name in COMMANDS if sys.argv[1:2] == [name.replace("_", "-")]] or COMMANDS:
         app.command(getattr(import_module(f"prism.cli.{name}"), name))
+    return app
+
+
+def main() -> int:
     try:
-        return int(app(exit_on_error=False, print_error=False) or 0)
+        return int(_app()(exit_on_error=False, print_error=False) or 0)
     except cyclopts.CycloptsError as error:
         complain(f"{error} See `prism --help`.")
         return BAD_INPUT
