@@ -97,7 +97,7 @@ def _server(name: str, sessions: int) -> Iterator[str]:
     """A real one computes on one core, which leaves the other to the client."""
     model = locate(SMOLLM, None, lambda _: None)
     if name == "prism":
-        with serving(model, "--threads", 1) as server:
+        with serving(model, "--threads", 1, "--speculation", "off") as server:
             yield server.url
     else:
         with stand_in_process(first=0.2, gap=0.02) if name == "stand-in" else llama_server(model, sessions) as url:
@@ -134,6 +134,7 @@ def guidellm(
         scale = 1000 if name.endswith("_ms") else 1
         row(f"{name}, median", scale * level.latency[mine].p50, theirs[name]["successful"]["median"])
     row("output tokens/s", level.tokens_per_sec, theirs["output_tokens_per_second"]["total"]["mean"])
+    row("prompt tokens, mean", level.tokens["prompt"].mean, theirs["prompt_token_count"]["successful"]["mean"])
 
 
 if __name__ == "__main__":
