@@ -1,19 +1,28 @@
 """Prism's log. Events never hold a prompt, a reply or an actor's stderr."""
 
+import json
 import logging
+import sys
+from functools import partialmethod
 from typing import Any
-
-import structlog
 
 _standard = logging.getLogger("prism")
 _standard.addHandler(logging.NullHandler())
-_fallback = structlog.wrap_logger(
-    _standard,
-    processors=[structlog.stdlib.filter_by_level, structlog.processors.LogfmtRenderer(key_order=["event"])],
-    wrapper_class=structlog.stdlib.BoundLogger,
-)
+
+
+class _Standard:
+    """The same calls, as logfmt on the standard logger. Importing structlog would double the time to import Prism."""
+
+    def _write(self, level: int, event: str, **fields: object) -> None:
+        if _standard.isEnabledFor(level):
+            shown = {name: json.dumps(value) if " " in str(value) else value for name, value in fields.items()}
+            _standard.log(level, " ".join(f"{name}={value}" for name, value in {"event": event, **shown}.items()))
+
+    debug, info = partialmethod(_write, logging.DEBUG), partialmethod(_write, logging.INFO)
+    warning, error = partialmethod(_write, logging.WARNING), partialmethod(_write, logging.ERROR)
 
 
 def log() -> Any:
     """The host's structlog if it has set one up. Left alone, structlog would print to stdout."""
-    return structlog.get_logger("prism") if structlog.is_configured() else _fallback
+    structlog = sys.modules.get("structlog")
+    return structlog.get_logger("prism") if structlog and structlog.is_configured() else _Standard()

@@ -24,7 +24,7 @@ from prism.kernels.cpu.team import Team
 # Times are in microseconds.
 _RENEWAL = 3_000
 _TURN = 10_000  # on a core, while more actors want one than there are cores
-_CONVOY_TURN = 40_000  # between its visits here, where it may have to make way for an actor outside the convoy
+_CONVOY_TURN = 40_000  # before a member makes way for an actor outside the convoy
 _FAR_NAP = 100_000
 _PATIENCE = 2_000_000  # beyond the turns of those ahead
 
@@ -103,7 +103,8 @@ class Leases:
         if (began := _now()) < self._renew_at and not words[convoy.LOST]:
             return self._count
         self._count, words[convoy.LOST] = self._count * (not words[convoy.LOST]), 0
-        self._pids[self._slot], self._places[self._slot] = os.getpid(), self._team.place + 1
+        place, cpu = self._team.place + 1, int(self._places[self._slot]) >> convoy.CPU_BIT
+        self._pids[self._slot], self._places[self._slot] = os.getpid(), place and place + (cpu << convoy.CPU_BIT)
         self._shared[convoy.HIGHEST_SLOT] = max(self._slot, self._shared[convoy.HIGHEST_SLOT])
         self._count = self._balance()
         while not self._count:

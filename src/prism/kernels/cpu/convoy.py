@@ -8,6 +8,7 @@ sleep outlasts a lease.
 
 import select
 import signal
+import sys
 
 from prism.kernels.cpu.compiler import Step
 from prism.kernels.emit import I8, I16, I32, I64, Pointer, Value, Variable
@@ -15,7 +16,10 @@ from prism.kernels.emit import I8, I16, I32, I64, Pointer, Value, Variable
 SLICE_BYTES = 4 << 20
 WAKE_SIGNAL = signal.SIGURG  # ignored by default, so a wrong pid in the table harms nobody
 LEASE = 30_000  # microseconds
-_WINDOW = 2  # slices behind the front that still count as a part of the convoy
+_HEARTBEAT = 120_000  # beyond `DUE`, an actor goes back to Python within this, to show that it is alive
+_WINDOW = 4  # slices behind the front that still count as a part of the convoy
+CPU_BIT = 32  # a place's word is its slice plus one, with the number of the CPU that it last ran on from this bit up
+_MOVE = 3  # what it costs to wake an actor from another CPU, in half slices
 
 # An actor's own words. The first five are addresses in the table, and `SHARED` is the front and the highest slot.
 CORES, TICKETS, PIDS, PLACES, SHARED, CORE_COUNT, SLOTS, SLOT, BELL, SOCKET, DUE, LOST = range(12)
@@ -54,21 +58,28 @@ def relay(code: Step) -> None:
     own, (place, count) = code.pointer(code.arguments[0], I64), code.arguments[1:3]
     cores, tickets, pids, places, shared = (code.pointer(own[at], I64) for at in (CORES, TICKETS, PIDS, PLACES, SHARED))
     me, now, front = own[SLOT], code.clock() // 1000, (shared + FRONT).read() % count
-    places[me] = place + 1
-    with code.when(now > own[DUE]):
+    cpu = code.call("sched_getcpu", I32).to(I64).max(0) if sys.platform == "linux" else code.value(0)
+    places[me] = place + 1 + (cpu << CPU_BIT)
+    with code.when(now > own[DUE] + _HEARTBEAT):
         code.finish(LEAVE)
 
     def lead(slice_: Value) -> Value:
-        return (slice_ + count + _WINDOW - front) % count
+        return (slice_ + count + _WINDOW - front) % count * 2
 
     heir, least, its_ticket = Variable(code.value(-1)), Variable(lead(place)), Variable(code.value(0))
+    chosen = Variable(place)
     with code.loop(0, (shared + HIGHEST_SLOT).read().min(own[SLOTS] - 1) + 1) as slot:
         ticket, its_place = (tickets + slot).read(), (places + slot).read()
+        with code.when((ticket > 0) & (its_place <= 0) & (now > own[DUE])):
+            code.finish(LEAVE)  # to make way for an actor outside the convoy
         with code.when((ticket > 0) & (its_place > 0) & slot.differs(me)):
-            behind = lead((its_place - 1) % count) < least.value
-            heir.value, its_ticket.value = slot.where(behind, heir.value), ticket.where(behind, its_ticket.value)
-            least.value = lead((its_place - 1) % count).min(least.value)
-    shared[FRONT] = (least.value + front + count - _WINDOW) % count
+            # The system would wake it where it last ran, behind a busy actor, and leave this CPU idle.
+            cost = code.value(0).where((its_place >> CPU_BIT).equals(cpu), _MOVE)
+            its_slice = (its_place - 1) % 2**CPU_BIT % count
+            with code.when(lead(its_slice) + cost < least.value):
+                heir.value, its_ticket.value = slot, ticket
+                least.value, chosen.value = lead(its_slice) + cost, its_slice
+    shared[FRONT] = chosen.value
     with code.when(heir.value < 0):
         code.finish(CARRY_ON)
     core = _own_core(code, own, now)

@@ -94,7 +94,7 @@ def write_panels(
         most = layout.streams if count == 1 else 1
         inputs, totals = [source(first + offset) for offset in range(count)], code.escaped(F32, most * count * rows)
         apart = (panels[1] - panels[0] + most - 1) // most
-        turn = -(-_TURN_BYTES // layout.group_bytes) if most > 1 else groups
+        turn = code.value(-(-_TURN_BYTES // layout.group_bytes)) if most > 1 else groups
         with code.loop(panels[0], panels[0] + apart) as lowest:
             streams = (panels[1] - lowest + apart - 1) // apart if most > 1 else code.value(1)
             with code.loop(0, streams * (count * rows), lanes) as at:
