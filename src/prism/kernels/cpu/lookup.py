@@ -86,7 +86,7 @@ class LookupLayout(Layout):
         assert blocks.scales is not None
         panels, groups, rows = *out.shape[:2], self.panel_rows
         order = np.argsort(np.asarray(self._place(np.arange(rows))))
-        codes = blocks.codes.reshape(panels, rows, groups, -1)[:, order]
+        codes = blocks.codes.reshape(panels, rows, groups, -1).take(order, 1)  # indexing would give a slow memory order
         self._arrange(codes.transpose(0, 2, 3, 1), out[..., : self._code_bytes])
         out[..., self._code_bytes :].view(np.float16)[:] = blocks.scales.reshape(panels, rows, -1).transpose(0, 2, 1)
 
