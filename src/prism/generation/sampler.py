@@ -115,8 +115,10 @@ class Sampler:
         total = float(masses.sum(dtype=np.float64))
         # All the weights below this floor together come to less than what top-p leaves out.
         floor = min(1.0, max(settings.min_p, (1 - settings.top_p) * total / len(weights)))
-        tokens = np.flatnonzero(weights >= floor)
-        candidates = weights[tokens]
+        for least in (min(1.0, 100 * floor), floor):  # a higher floor usually keeps the nucleus, with far fewer to sort
+            tokens = np.flatnonzero(weights >= least)
+            if (candidates := weights[tokens]).sum(dtype=np.float64) > 1.001 * settings.top_p * total:
+                break
         rising = np.sort(candidates)  # several times faster than sorting the tokens by weight
         rank = self._draw_from_nucleus(rising[::-1], total)
         weight = rising[-1 - rank]

@@ -59,8 +59,8 @@ def check_tokenizer(file: ModelFile, size: int) -> None:
 
 
 def _listed_merges(file: ModelFile, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
-    merges = [merge.partition(" ")[::2] for merge in file.get("tokenizer.ggml.merges", list) or []]
-    return [pair for pair in merges if pair[0] + pair[1] in vocabulary]  # none may make a marker
+    parts = (merge.partition(" ") for merge in file.get("tokenizer.ggml.merges", list) or [])
+    return [(left, right) for left, _, right in parts if left + right in vocabulary]  # none may make a marker
 
 
 def _byte_level(file: ModelFile, vocabulary: dict[str, int]) -> dict[str, Any]:
@@ -110,7 +110,7 @@ class Tokenizer:
     def __init__(self, file: ModelFile) -> None:
         self.tokens: list[str] = file.value("tokenizer.ggml.tokens", list)
         self._types = _per_token(file, "tokenizer.ggml.token_type", TokenType.NORMAL, len(self.tokens))
-        kind = file.value("tokenizer.ggml.model", str)
+        self._type_array, kind = np.array(self._types), file.value("tokenizer.ggml.model", str)
         self._byte_level = kind == "gpt2"
         self.adds_space = file.value("tokenizer.ggml.add_space_prefix", bool, kind == "llama") and not self._byte_level
         self._sort_tokens(file.get("tokenizer.chat_template", str) or "")
@@ -140,8 +140,8 @@ class Tokenizer:
         self.end_tokens = frozenset(index for index in ends if index is not None and 0 <= index < len(self.tokens))
 
     def _of_type(self, types: Iterable[int]) -> list[tuple[int, str]]:
-        wanted = set(map(int, types))
-        return [(index, text) for index, text in enumerate(self.tokens) if self._types[index] in wanted and text]
+        indices = np.flatnonzero(np.isin(self._type_array, list(types))).tolist()
+        return [(index, text) for index in indices if (text := self.tokens[index])]
 
     def _sort_tokens(self, template: str) -> None:
         """Some added tokens are markup. The others, such as runs of spaces, are words that match in any text."""
