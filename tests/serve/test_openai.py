@@ -145,14 +145,15 @@ async def test_reasoning_and_calls_that_the_model_makes_itself(served, tmp_path)
         assert len(single.choices[0].message.tool_calls) == 1
 
 
-async def test_the_ways_to_turn_reasoning_off(served, tmp_path):
-    template = "{{ messages[0].content }}{% if enable_thinking is false %}<think></think>!{% endif %}"
+async def test_what_reaches_the_template(served, tmp_path):
+    template = "{{ messages[0].content }}{% if enable_thinking is false %}<think></think>!{% endif %}{{ more }}"
     async with served(scripted(["a"], template=template).write(tmp_path / "thinks.gguf")) as (_, client):
         for fields, prompt_tokens in [
             ({}, 2),
             ({"reasoning_effort": "low", "think": True}, 2),
             ({"reasoning_effort": "none"}, 5),
             ({"think": False}, 5),
+            ({"chat_template_kwargs": {"more": "abcd"}}, 6),
             ({"think": 0, "chat_template_kwargs": {"enable_thinking": False}}, 5),
         ]:
             response = await client.post("/v1/chat/completions", json=chat_body(**fields))
@@ -176,7 +177,7 @@ async def test_errors_have_a_param_and_a_code(client):
             ({"tool_choice": "required"}, "tool_choice", None),
             ({"tools": [{"type": "function", "function": {"name": "a b"}}]}, "tools[0].function.name", None),
             ({"think": True, "chat_template_kwargs": {"enable_thinking": False}}, "think", None),
-            ({"chat_template_kwargs": {"other": 1}}, "chat_template_kwargs", None),
+            ({"chat_template_kwargs": {"other": [1]}}, "chat_template_kwargs", None),
             (schema({"type": "nothing"}), "response_format", None),
             (schema({"enum": ["x" * 300_000]}), "response_format", None),
             (schema(None), "response_format", None),

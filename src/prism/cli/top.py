@@ -52,8 +52,9 @@ def _sessions(now: Overview, before: Overview, seconds: float, most: int) -> Tab
 
     earlier = {(one.replica, one.id, one.pid): one.generated_tokens for one in before.sessions}
     replicas = ["REPLICA"] * any(session.replica for session in now.sessions)
+    faults = ["FAULT"] * any(session.fault for session in now.sessions)
     numbers = (Column(title, justify="right") for title in ("PID", "TOKENS/S", "CONTEXT", "MEMORY"))
-    table = Table(*replicas, Column("ID", justify="right"), "STATE", *numbers, "FAULT", box=None, pad_edge=False)
+    table = Table(*replicas, Column("ID", justify="right"), "STATE", *numbers, *faults, box=None, pad_edge=False)
     for column in table.columns:
         column.no_wrap = True
     for session in sorted(now.sessions, key=lambda session: session.state == "idle")[:most]:
@@ -65,7 +66,7 @@ def _sessions(now: Overview, before: Overview, seconds: float, most: int) -> Tab
             f"{made(session) / seconds:.1f}",
             f"{session.tokens:,} ({session.tokens / now.context:.0%})",
             _size(session.memory),
-            harmless(session.fault or ""),
+            *[harmless(session.fault or "")] * len(faults),
         )
     return table
 

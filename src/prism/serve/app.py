@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import suppress
 from typing import Any
 
 import anyio
@@ -122,8 +123,9 @@ class App:
         async with anyio.create_task_group() as group:
 
             async def stop_if_abandoned() -> None:
-                while (await call.request.receive())["type"] != "http.disconnect":
-                    pass
+                with suppress(Exception):  # behind Ray's proxy, the news can come as an error
+                    while (await call.request.receive())["type"] != "http.disconnect":
+                        pass
                 group.cancel_scope.cancel()
 
             group.start_soon(stop_if_abandoned)

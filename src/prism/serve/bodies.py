@@ -8,7 +8,7 @@ import msgspec
 from starlette.requests import Request
 
 from prism.serve.refusals import Refusal
-from prism.serve.settings import MAX_DEPTH
+from prism.serve.settings import MAX_CONTAINERS, MAX_DEPTH
 
 T = TypeVar("T")
 
@@ -25,6 +25,16 @@ _TYPES = {
 _WORDS = {"of length": "whose length is", ">=": "at least", "<=": "at most", ">": "above", "regex ": ""}
 
 
+def _has_too_many_containers(data: bytearray) -> bool:
+    def count(text: bytes | bytearray) -> int:
+        return text.count(b"[") + text.count(b"{")
+
+    if count(data) <= MAX_CONTAINERS:
+        return False
+    outside_strings = bytes(data).replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2]
+    return count(b"".join(outside_strings)) > MAX_CONTAINERS
+
+
 async def read_object(request: Request, limit: int) -> dict[str, Any]:
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise Refusal(415, "the content type must be application/json")
@@ -36,6 +46,8 @@ async def read_object(request: Request, limit: int) -> dict[str, Any]:
         data += piece
         if len(data) > limit:
             raise Refusal(413, too_large)
+    if _has_too_many_containers(data):
+        raise Refusal(400, f"the body has more than {MAX_CONTAINERS} lists and objects")
     too_deep = f"the body is nested more than {MAX_DEPTH} deep"
     try:
         body = _decoder.decode(data.removeprefix(codecs.BOM_UTF8))

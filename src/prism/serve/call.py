@@ -63,8 +63,8 @@ class Call:
         """Headers wait for a stream's first event, so whatever goes wrong before it is a plain HTTP error."""
         if not self.started:
             await self._start(200, _STREAM_HEADERS)
-        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
         self.ended = last
+        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
     async def generate(self, stream: AbstractAsyncContextManager[Events], listener: Listener | None = None) -> Reply:
         """Run one reply to its end. It is read as a stream even if the client wants none, so that metrics are live."""

@@ -33,7 +33,9 @@ def log_to_stderr(level: Level, *, json: bool) -> None:
     handler = _Stderr()
     render = structlog.processors.JSONRenderer() if json else render
     handler.setFormatter(formatter(processors=[*stamps, formatter.remove_processors_meta, _without_traceback, render]))
-    logging.basicConfig(handlers=[handler], level=max(logging.WARNING, logging.getLevelNamesMapping()[level.upper()]))
+    handler.setLevel(level.upper())
+    handler.addFilter(lambda record: record.name == "prism" or record.levelno >= logging.WARNING)
+    logging.basicConfig(handlers=[handler])
     logging.getLogger("prism").setLevel(level.upper())
     logging.captureWarnings(True)
     structlog.configure(

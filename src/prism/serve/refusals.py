@@ -24,6 +24,7 @@ _CAUSES = {
     "": "crashed",
 }
 FAULT_CAUSES = sorted(set(_CAUSES.values()))
+_FIELDS: dict[str | None, str] = {"schema": "response_format", "template_options": "chat_template_kwargs"}
 
 
 def fault_cause(description: str) -> str:
@@ -71,7 +72,7 @@ def refusal_for(error: BaseException) -> Refusal:
         case ContextOverflow():
             return Refusal(400, str(error), code="context_length_exceeded")
         case RejectedInput():
-            return Refusal(400, str(error), "response_format" if error.option == "schema" else error.option)
+            return Refusal(400, str(error), _FIELDS.get(error.option, error.option))
         case Overloaded():
             return Refusal(503, "the server is full; try again soon", code="overloaded", headers=RETRY_SOON)
         case SessionFault():

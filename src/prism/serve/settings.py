@@ -11,6 +11,7 @@ from prism.errors import RejectedInput
 from prism.options import parse_size
 
 MAX_DEPTH = 100
+MAX_CONTAINERS = 100_000  # a million empty lists would hold up every stream for a second
 MAX_BATCH = 128
 _MAX_KEY_FILE = 1 << 20
 _KEY = re.compile(r"[!-~]+")  # what a header can carry

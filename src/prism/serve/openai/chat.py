@@ -78,23 +78,23 @@ class ChatRequest(Generation, kw_only=True):
     think: bool | Natural | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    def _think(self) -> bool | int | None:
-        template = dict(self.chat_template_kwargs or {})
-        if not isinstance(enabled := template.pop("enable_thinking", None), bool | None) or template:
-            raise Refusal(400, "chat_template_kwargs takes only enable_thinking: true or false", "chat_template_kwargs")
+    def _think(self, enabled: object) -> bool | int | None:
+        if not isinstance(enabled, bool | None):
+            raise Refusal(400, "chat_template_kwargs.enable_thinking must be true or false", "chat_template_kwargs")
         effort = None if self.reasoning_effort is None else self.reasoning_effort != "none"
         think = None if self.think is None else bool(self.think)
         wanted: bool | None = agreed(think=think, enable_thinking=enabled, reasoning_effort=effort)
-        return (
-            clamped(self.think)
-            if type(self.think) is int
-            else _REASONING_BUDGETS.get(self.reasoning_effort or "", wanted)
-        )
+        if type(self.think) is int:
+            return clamped(self.think)
+        return _REASONING_BUDGETS.get(self.reasoning_effort or "", wanted)
 
     def options(self) -> CallOptions:
         if self.top_logprobs and not self.logprobs:
             raise Refusal(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        options = super().options() | {"think": self._think()}
+        variables = dict(self.chat_template_kwargs or {})
+        think = self._think(variables.pop("enable_thinking", None))
+        options = super().options()
+        options["think"], options["template_options"] = think, variables
         if self.max_completion_tokens is not None:
             options["max_tokens"] = clamped(self.max_completion_tokens)
         if self.logprobs:
