@@ -31,8 +31,8 @@ async def test_sigterm_drains_up_to_its_limit_and_leaves_nothing(slow):
             family = server.family()
             server.process.terminate()
             short, endless, stream = await requests
-            with pytest.raises(httpx.ConnectError):
-                await client.get("/health")
+        with pytest.raises(httpx.ConnectError):
+            httpx.get(server.url, trust_env=False)
         assert short.json()["usage"]["completion_tokens"] == 100
         assert endless.status_code == 503 and events_in(stream.text)[-1][1]["error"]["code"] == "shutting_down"
         assert server.process.wait(10) == 0 and all(is_gone(child.pid) for child in family)
@@ -78,6 +78,7 @@ def test_mistakes_end_it_with_one_line(tiny, tmp_path):
             ([tiny, "--host", "0.0.0.0"], 2, "needs --api-key"),
             ([tiny, "--port", 0, "--api-key", ""], 2, "empty"),
             ([tiny, "--port", 0, "--max-body", "big"], 2, "max_body"),
+            ([tiny, "--port", 0, "--replicas", 2], 2, "--ray"),
             ([tiny, "--port", taken.getsockname()[1]], 1, "in use"),
             ([tiny, "--uds", kept], 1, "in use"),
             ([tmp_path / "absent.gguf", "--port", 0], 3, "No such file"),

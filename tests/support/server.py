@@ -45,10 +45,10 @@ class Server:
 
 @contextmanager
 def serving(model, *options, until="ready", **environment):
-    command = [PRISM, "serve", str(model), "--port", "0", "--log-json", *map(str, options)]
+    command = [PRISM, "serve", str(model), "--log-json", *map(str, options)]
     with (
         tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen(command, stderr=log, env=os.environ | environment) as process,
+        subprocess.Popen(command, stderr=log, env=os.environ | {"PRISM_PORT": "0"} | environment) as process,
     ):
         try:
             server = Server(process, Path(log.name))

@@ -11,10 +11,13 @@ from cyclopts import Parameter, validators
 from prism.actors.supervisor import Supervisor
 from prism.cli.running import Resources
 from prism.cli.terminal import loading
+from prism.errors import RejectedInput
 from prism.serve.app import App
+from prism.serve.backend import Backend
 from prism.serve.guard import is_loopback
 from prism.serve.listening import on_port, on_unix_socket
 from prism.serve.logs import Level, log_to_stderr
+from prism.serve.ray.launch import on_ray
 from prism.serve.server import run
 from prism.serve.settings import gather_keys
 
@@ -39,6 +42,8 @@ def serve(
     drain_timeout: Annotated[float, Parameter(validator=validators.Number(gte=0))] = 30,
     log_json: bool = False,
     log_level: Level = "info",
+    ray: str | None = None,
+    replicas: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
     resources: Resources = Resources(),  # noqa: B008  (it is frozen)
 ) -> int:
     """Serve a model over HTTP, with a native API and an OpenAI-compatible one.
@@ -81,7 +86,13 @@ def serve(
         Log a JSON object to a line.
     log_level
         The least severe events to log.
+    ray
+        Run the model on the Ray cluster at this address, or with `local` on a private one.
+    replicas
+        Copies of the model on Ray. --threads, --memory, --max-sessions and --max-queue are then for each.
     """
+    if replicas and not ray:
+        raise RejectedInput("--replicas needs --ray")
     keys = gather_keys(api_key, api_key_file)
     options: dict[str, Any] = vars(resources) | {"system": system, "max_sessions": max_sessions, "max_queue": max_queue}
     with ExitStack() as stack:
@@ -90,7 +101,11 @@ def serve(
         log_to_stderr(log_level, json=log_json)
         bars = stack.enter_context(ExitStack())
         progress = None if log_json else bars.enter_context(loading())
-        backend = life = Supervisor(model, progress=progress, **options)
+        backend: Backend
+        if ray:
+            backend, life = on_ray(ray, str(listener.getsockname()), model, replicas or 1, options)
+        else:
+            backend = life = Supervisor(model, progress=progress, **options)
         app = App(
             backend,
             served_model_name=served_model_name,
@@ -101,5 +116,8 @@ def serve(
             timeout=timeout,
             max_body=max_body,
         )
-        stopped_by = anyio.run(run, app, life, listener, drain_timeout, bars.close)
+        # What the loop spends on each token is taken from a core that computes the next.
+        stopped_by = anyio.run(
+            run, app, life, listener, drain_timeout, bars.close, backend_options={"use_uvloop": True}
+        )
     return 128 + signal.SIGINT if stopped_by == signal.SIGINT else 0

@@ -1,0 +1,1 @@
+"""Replicas on Ray Serve, behind the same HTTP application. This needs the `ray` extra."""
