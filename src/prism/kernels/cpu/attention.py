@@ -31,11 +31,11 @@ def _write_product(
     scalars: Sequence[Pointer],
     out: Sequence[Pointer],
     keep: Sequence[Value] | None,
-    ahead: Value | None,
+    ahead: Value,
 ) -> None:
     """out[r] = keep[r] * out[r] + scalars[r] . matrix, for a cached matrix of `shape`.
 
-    The matrix that lies `ahead` bytes on is fetched meanwhile.
+    The matrix that lies `ahead` bytes on is fetched meanwhile, in the order of its addresses, which memory prefers.
     """
     (count, width), lanes = shape, code.target.lanes
     vectors = min(8, 1 << ((code.target.registers * 3 // 4 // len(out)).bit_length() - 1))
@@ -48,9 +48,9 @@ def _write_product(
 
         def row_of(index: Value, at: Value = at, piece: int = piece) -> list[Value]:
             row = matrix + (index * width + at)
-            if ahead is not None:
-                for line in range(0, piece * size_of(matrix.element), 64):
-                    code.prefetch(row.view(I8) + (ahead + line), level=2)
+            in_order = matrix + (at * (count if isinstance(count, int) else CACHE_BLOCK) + index * piece)
+            for line in range(0, piece * size_of(matrix.element), 64):
+                code.prefetch(in_order.view(I8) + (ahead + line), level=2)
             return [write_load(code, row + offset, lanes) for offset in range(0, piece, lanes)]
 
         store_tile(places, accumulate(code, start, count, scalars, row_of))
@@ -121,10 +121,8 @@ class _Item:
 
     def attend(self, q: Rows, cache: Rows, segment: Value, records: Pointer) -> None:
         code, form, heads = self._code, self._form, self._form.heads
-        # One token's queries fit a tile or two exactly. A few tokens wait on memory rather than on arithmetic.
-        is_one, is_few = self._most_tokens == 1, self._most_tokens < CACHE_BLOCK
-        tiles = sorted({min(heads.group, 6), heads.group % 6} - {0}, reverse=True) if is_one else [6, 2, 1]
-        ahead = cache.stride if is_few else None
+        exact = sorted({min(heads.group, 6), heads.group % 6} - {0}, reverse=True)  # for one token's queries
+        tiles, ahead = exact if self._most_tokens == 1 else [6, 2, 1], cache.stride
         scores, shrinks = code.stack(F32, tiles[0] * CACHE_BLOCK), code.stack(F32, tiles[0])
         self.clear(records)
         first, end = (segment * SEGMENT).max(self._oldest), ((segment + 1) * SEGMENT).min(self._end)
