@@ -16,6 +16,7 @@ class Follower:
         self._model, self._drafter, self._has_cache = model, drafter, has_cache
         self._vocabulary = min(model.plan.logits.width, drafter.plan.logits.width)
         self.length = 0  # tokens that it has read
+        self._rows = 0  # in its last pass
         self._hidden: dict[int, Vector] = {}  # the model's, by position
 
     def _known(self, tokens: list[int]) -> list[int]:
