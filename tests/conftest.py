@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from pathlib import Path
 
 import psutil
@@ -28,6 +29,11 @@ def _own_cache(request):
 @pytest.fixture(scope="session", autouse=True)
 def _libuv_started():
     uvloop.new_event_loop().close()  # libuv opens a pipe for the whole process, which is no leak of Prism's
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c_works():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it ignored
 
 
 @pytest.fixture(autouse=True)
