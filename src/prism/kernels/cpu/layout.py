@@ -106,8 +106,8 @@ def write_panels(
                 )
             with code.loop(0, streams) as stream, code.loop(0, count) as token:
                 sums = totals + (stream * count + token) * rows
-                for at in range(0, rows, lanes):
-                    store(first + token, (lowest + stream * apart) * rows + at, (sums + at).load(lanes))
+                for row in range(0, rows, lanes):
+                    store(first + token, (lowest + stream * apart) * rows + row, (sums + row).load(lanes))
 
 
 def multiply(code: Step, layout: Layout, token_tiles: tuple[int, ...]) -> None:
