@@ -10,6 +10,12 @@ from prism.serve.refusals import NativeError, OpenAIError
 from prism.serve.route import Route
 from prism.serve.service import VERSION
 
+_EXAMPLES = {
+    "/generate": {"prompt": "One, two,", "max_tokens": 8},
+    "/v1/completions": {"model": "default", "prompt": "One, two,", "max_tokens": 8},
+    "/v1/chat/completions": {"model": "default", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8},
+}
+
 
 def _statuses(route: Route) -> list[int]:
     if route.needs == "nothing":
@@ -39,7 +45,9 @@ def describe(routes: list[Route]) -> dict[str, Any]:
             responses[str(status)] = {"description": HTTPStatus(status).phrase, "content": json_of(kind)}
         described: dict[str, Any] = {"summary": route.handler.__doc__, "responses": responses}
         if route.body:
-            described["requestBody"] = {"required": True, "content": json_of(route.body)}
+            described["requestBody"] = {"required": True, "content": (content := json_of(route.body))}
+            if route.path in _EXAMPLES:
+                content["application/json"]["example"] = _EXAMPLES[route.path]
         if "{id}" in route.path:
             described["parameters"] = [{"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}]
         if route.needs != "nothing":
