@@ -24,12 +24,6 @@ def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
-def trim_heap() -> None:
-    """Give back the memory that has been freed, where the C library keeps it."""
-    if hasattr(_libc, "malloc_trim"):
-        _libc.malloc_trim(0)
-
-
 class Pages:
     """A zero-filled region at a fixed address."""
 

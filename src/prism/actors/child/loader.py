@@ -21,7 +21,6 @@ from prism.errors import ModelError, PrismError, RejectedInput
 from prism.generation.cache import TokenCache
 from prism.generation.runtime import Runtime
 from prism.kernels.cpu.machine import usable_cores
-from prism.kernels.memory import trim_heap
 from prism.kernels.plan import CACHE_BLOCK
 from prism.replies import Info
 from prism.storage import cache_root
@@ -131,7 +130,6 @@ class Loader:
         gc.collect()
         gc.freeze()  # a collection in an actor would write to, and so copy, every page of these objects
         gc.enable()
-        trim_heap()  # a fork takes time for every page that is mapped
         with suppress(EOFError, ConnectionError):
             self._host.send(self.loaded())
             while True:
