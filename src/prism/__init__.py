@@ -8,6 +8,7 @@ from prism.embed.reports import EngineInfo, EngineStats
 from prism.errors import (
     ContextOverflow,
     DeadlineExceeded,
+    InvalidReply,
     ModelError,
     Overloaded,
     PrismError,
@@ -40,6 +41,7 @@ __all__ = [
     "EngineStats",
     "Event",
     "Info",
+    "InvalidReply",
     "Message",
     "ModelError",
     "Overloaded",

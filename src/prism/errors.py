@@ -4,6 +4,7 @@ PrismError
 ├── RejectedInput         change the request
 │   └── ContextOverflow   shorten it
 ├── ModelError            fix or replace the model
+│   └── InvalidReply      ask again, or ask differently
 ├── DeadlineExceeded      try again; the session is as it was
 ├── SessionBusy           wait for the session's running call
 ├── Overloaded            try again later
@@ -24,20 +25,32 @@ class RejectedInput(PrismError):
 
 
 class ContextOverflow(RejectedInput):
-    """The prompt is longer than the context."""
+    """The prompt is longer than the context.
 
-    def __init__(self, prompt_tokens: int, limit: int) -> None:
+    A prompt that is far too long is not tokenized whole. Then `prompt_tokens` is a lower bound, and not `is_exact`.
+    """
+
+    def __init__(self, prompt_tokens: int, limit: int, is_exact: bool = True) -> None:
         super().__init__("")
-        self.args = prompt_tokens, limit
+        self.args = prompt_tokens, limit, is_exact
         self.prompt_tokens = prompt_tokens
         self.limit = limit
+        self.is_exact = is_exact
 
     def __str__(self) -> str:
-        return f"the prompt has {self.prompt_tokens} tokens, but the context holds {self.limit}"
+        count = self.prompt_tokens if self.is_exact else f"at least {self.prompt_tokens}"
+        return f"the prompt has {count} tokens, but the context holds {self.limit}"
 
 
 class ModelError(PrismError):
     """The model cannot be found, read or run."""
+
+
+class InvalidReply(ModelError):
+    """A finished reply, or one of its tool calls, does not fit its schema. The turn was rolled back.
+
+    The message says which rule was broken, and where. It may quote the reply.
+    """
 
 
 class DeadlineExceeded(PrismError):

@@ -1,15 +1,17 @@
 """The options of a call, and the checks on them."""
 
 import numbers
+import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict, TypeVar, cast, get_args
 
 import msgspec
 from msgspec import Meta
 
 from prism.errors import RejectedInput
-from prism.messages import Prompt
+from prism.messages import Prompt, well_formed_texts
 from prism.schemas import MAX_SCHEMA_BYTES, Tool, functions, schema_text, tools_text
 
 T = TypeVar("T")
@@ -17,6 +19,7 @@ T = TypeVar("T")
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_ALTERNATIVES = 20
+MAX_TEMPLATE_CHARACTERS = 1 << 20
 MOST_GUESSES = 15
 _TEMPLATE_VARIABLES = {"messages", "tools", "add_generation_prompt", "enable_thinking", "bos_token", "eos_token"}
 
@@ -34,11 +37,13 @@ _StopString = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
 class PromptOptions(TypedDict, total=False):
-    """The keywords that change how a conversation is rendered."""
+    """The keywords that change how a prompt becomes tokens."""
 
     think: bool | int | None
     tools: Sequence[Tool] | None
     template_options: Mapping[str, str | bool | int | float] | None
+    continue_final_message: bool | None
+    special: bool | None
 
 
 class CallOptions(PromptOptions, total=False):
@@ -60,6 +65,7 @@ class CallOptions(PromptOptions, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     schema: Any
+    strict: bool | None
     regex: str | None
     grammar: str | None
     logprobs: bool | int | None
@@ -95,11 +101,14 @@ class Options(Sampling, frozen=True):
     tool_choice: Literal["auto", "required"] | tuple[str] = "auto"  # a name is wrapped, since it may be "auto"
     parallel_tool_calls: bool = True
     schema: str | None = None  # as JSON
+    strict: bool = True
     regex: _Grammar | None = None
     grammar: _Grammar | None = None
     logprobs: Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)] | None = None
     logit_bias: dict[Count, _Penalty] = {}
     template_options: Annotated[dict[_Variable, str | bool | Count | float], Meta(max_length=64)] = {}
+    continue_final_message: bool = False
+    special: bool = False
     tokens: bool = False
     parse: bool = False
     reuse: bool = True
@@ -124,13 +133,30 @@ class Options(Sampling, frozen=True):
     def shape(self, prompt: Prompt) -> Prompt:
         """The prompt with the options that change how it is rendered."""
         if prompt.messages:
-            think = None if self.think is None else bool(self.think)
-            return Prompt(prompt.messages, tools=self.tools, think=think, template_options=self.template_options)
-        if self.template_options:
-            raise RejectedInput("template_options needs a conversation", "template_options")
-        if not self.parse and (option := "tools" if self.tools else "think" if self.think else None):
-            raise RejectedInput(f"{option} needs a conversation, or `parse=True` for a prompt made by hand", option)
-        return prompt
+            return self._shape_conversation(prompt)
+        for option in ("template_options", "continue_final_message"):
+            if getattr(self, option):
+                raise RejectedInput(f"{option} needs a conversation", option)
+        for option in ("tools", "think"):
+            if getattr(self, option) and not self.parse:
+                reason = f"{option} needs a conversation, or `parse=True` for a prompt made by hand"
+                raise RejectedInput(reason, option)
+        return msgspec.structs.replace(prompt, special=self.special)
+
+    def _shape_conversation(self, prompt: Prompt) -> Prompt:
+        if self.special:
+            raise RejectedInput("special is for raw prompts: a message's text never holds control tokens", "special")
+        last = prompt.messages[-1]
+        if self.continue_final_message and (last["role"] != "assistant" or "tool_calls" in last):
+            reason = "continue_final_message needs the last message to be the assistant's, with no tool calls"
+            raise RejectedInput(reason, "continue_final_message")
+        return Prompt(
+            prompt.messages,
+            tools=self.tools,
+            think=None if self.think is None else bool(self.think),
+            template_options=self.template_options,
+            continue_final_message=self.continue_final_message,
+        )
 
 
 class Speculation(msgspec.Struct, frozen=True):
@@ -175,6 +201,26 @@ def check_seed(seed: object) -> int:
     return seed
 
 
+def template_source(template: object) -> object:
+    """The `chat_template` option as jinja source. A path is read, and anything else is left for `checked`."""
+    if isinstance(template, os.PathLike):
+        try:
+            with Path(template).expanduser().open(encoding="utf-8-sig") as file:
+                template = file.read(MAX_TEMPLATE_CHARACTERS + 1)
+        except OSError as error:
+            raise RejectedInput(f"chat_template {template}: {error.strerror}", "chat_template") from None
+        except UnicodeDecodeError:
+            raise RejectedInput(f"chat_template {template}: the file is not UTF-8 text", "chat_template") from None
+    if not isinstance(template, str):
+        return template
+    if len(template) > MAX_TEMPLATE_CHARACTERS:
+        raise RejectedInput(f"chat_template may have at most {MAX_TEMPLATE_CHARACTERS} characters", "chat_template")
+    if "{{" not in template and "{%" not in template:  # it would be the whole of every prompt
+        reason = f"chat_template must be a jinja template, or a pathlib.Path to one, not {template!r:.60}"
+        raise RejectedInput(reason, "chat_template")
+    return template.removeprefix("\ufeff")
+
+
 def as_quant(name: str) -> Quant:
     if str(name).upper() not in get_args(Quant):
         raise RejectedInput(f"a checkpoint converts to {', '.join(get_args(Quant))}, not to {name!r:.60}")
@@ -204,6 +250,10 @@ def _check_together(options: Options) -> None:
         raise RejectedInput(f"{clashes[0]} cannot be used with {formats[0]}", clashes[0])
     if options.ignore_eos and options.is_constrained:
         raise RejectedInput("ignore_eos cannot be used with a required or strict tool", "ignore_eos")
+    # A format describes a whole message, of which the model would write only the end.
+    if options.continue_final_message and (formats or options.must_call):
+        clash = formats[0] if formats else "a required tool"
+        raise RejectedInput(f"continue_final_message cannot be used with {clash}", "continue_final_message")
 
 
 def resolve(given: Mapping[str, Any], defaults: Sampling) -> Options:
@@ -213,6 +263,8 @@ def resolve(given: Mapping[str, Any], defaults: Sampling) -> Options:
     values = msgspec.structs.asdict(defaults) | {name: value for name, value in given.items() if value is not None}
     if isinstance(values.get("stop"), str):
         values["stop"] = [values["stop"]]
+    for name in values.keys() & {"stop", "regex", "grammar", "template_options"}:
+        values[name] = well_formed_texts(values[name], 1)
     if "seed" in values:
         check_seed(values["seed"])
     if isinstance(values.get("logprobs"), bool):

@@ -151,6 +151,7 @@ class SessionStatus(msgspec.Struct, frozen=True, kw_only=True):
     generated_tokens: int  # by its actor, in all calls
     memory: int  # bytes of the budget that the cache holds
     fault: str | None
+    cache_salt: str | None = None  # of a pooled session's calls
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):

@@ -30,7 +30,7 @@ _PATTERNS: dict[type, str] = {
 
 
 class Function(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    name: Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_-]{1,64}\Z")]
+    name: Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_./:-]{1,128}\Z")]
     description: str | None = None
     parameters: Schema | None = None
     strict: bool | None = None
@@ -154,7 +154,7 @@ def tools_text(tools: Sequence[Tool]) -> str:
         text = _as_text([_definition(tool) for tool in tools], "tools")
         names = [function.name for function in functions(text)]
     except (TypeError, NameError, ValueError) as error:
-        reason = re.sub(r"`str` matching regex '.*'", "a name of up to 64 letters, digits, _ or -", str(error))
+        reason = re.sub(r"`str` matching regex '.*'", "a name of up to 128 letters, digits and _ - . / :", str(error))
         raise RejectedInput(f"tools are not valid: {reason}", "tools") from None
     if repeated := [name for name in names if names.count(name) > 1]:
         raise RejectedInput(f"tools has two named {repeated[0]}", "tools")

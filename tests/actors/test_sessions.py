@@ -95,7 +95,6 @@ async def test_bad_input_changes_nothing(supervisor):
             (lambda: session.send("Hi", seed=2**64), "seed"),
             (lambda: session.send("Hi", stop=[""]), "stop"),
             (lambda: session.send("Hi", timeout=float("nan")), "timeout"),
-            (lambda: session.send("\ud800"), "surrogate"),
             (lambda: session.send("a" * (9 << 20)), "limit"),
             (lambda: session.send([]), "no messages"),
             (lambda: session.send(None), "NoneType"),

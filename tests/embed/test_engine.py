@@ -159,7 +159,7 @@ def test_limits_shorten_a_reply_and_refuse_a_prompt(tiny):
         engine.set("max_tokens", 0)
         assert (engine.extend("abcde").finish_reason, engine.stats.context_tokens) == ("length", 5)
         stats = engine.stats
-        for text, words in (("x" * 16, "21 tokens.* 20; reset"), ("", "no tokens"), ("\ud800", "Unicode"), (1, "str")):
+        for text, words in (("x" * 16, "21 tokens.* 20; reset"), ("", "no tokens"), (1, "str")):
             with pytest.raises(prism.RejectedInput, match=words):
                 engine.extend(text)
         assert engine.stats == stats

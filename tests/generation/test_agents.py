@@ -232,7 +232,7 @@ REFUSALS = [
     ({"grammar": "start: missing"}, "grammar cannot be enforced"),
     ({"tools": [lambda a: a]}, "has no type"),
     ({"tools": [ping, ping]}, "two named ping"),
-    ({"tools": [{"name": "a b"}]}, "up to 64 letters"),
+    ({"tools": [{"name": "a b"}]}, "up to 128 letters"),
     ({"tools": [ping], "tool_choice": "pong"}, "pong"),
     ({"tools": [{"name": "f", "parameters": {"properties": 1}}], "tool_choice": "f"}, "not those of an object"),
     ({"tool_choice": "required"}, "with no tools"),

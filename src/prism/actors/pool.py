@@ -163,6 +163,7 @@ class Pool:
             generated_tokens=actor.shown(GENERATED_TOKENS),
             memory=memory.held.get(actor, 0) * self._block_bytes,
             fault=fault,
+            cache_salt=place.salt,
         )
 
     def status(self) -> Status:

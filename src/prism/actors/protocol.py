@@ -15,7 +15,7 @@ from typing import Annotated, Any, Generic, Literal, TypeAlias, TypeVar
 
 import msgspec
 
-from prism.errors import ContextOverflow, ModelError, PrismError, RejectedInput, SessionFault
+from prism.errors import ContextOverflow, InvalidReply, ModelError, PrismError, RejectedInput, SessionFault
 from prism.messages import Prompt
 from prism.options import Count, Device, KvCache, Options, Positive, Quant, Speculation
 from prism.replies import Event, Info, Progress, Reply
@@ -62,6 +62,7 @@ class Load(_Message, frozen=True):
     context: Positive | None = None
     memory: int | None = None
     system: str | None = None
+    chat_template: str | None = None
     cache_dir: str | None = None
     quant: Quant | None = None
     device: Device = "cpu"
@@ -114,7 +115,6 @@ class Generate(_Message, frozen=True):
 
 class Tokenize(_Message, frozen=True):
     prompt: Prompt
-    markers: bool  # their spellings in a text become their tokens
     result: Literal["ids", "count", "text"]  # a count takes in the opening token, which `Generate` adds to a text
 
 
@@ -158,12 +158,12 @@ class Cancelled(_Message, frozen=True):
 class Failed(_Message, frozen=True):
     kind: str
     text: str
-    overflow: tuple[int, int] | None = None
+    overflow: tuple[int, int, bool] | None = None
     option: str | None = None
 
     @classmethod
     def of(cls, error: PrismError) -> "Failed":
-        overflow = (error.prompt_tokens, error.limit) if isinstance(error, ContextOverflow) else None
+        overflow = error.args if isinstance(error, ContextOverflow) else None
         text = str(error)[:4096].encode(errors="backslashreplace").decode()
         return cls(type(error).__name__, text, overflow, error.option if isinstance(error, RejectedInput) else None)
 
@@ -172,7 +172,8 @@ class Failed(_Message, frozen=True):
             return ContextOverflow(*self.overflow)
         if self.kind == "RejectedInput":
             return RejectedInput(self.text, self.option)
-        return (ModelError if self.kind == "ModelError" else SessionFault)(self.text)
+        kinds: dict[str, type[PrismError]] = {"ModelError": ModelError, "InvalidReply": InvalidReply}
+        return kinds.get(self.kind, SessionFault)(self.text)
 
 
 Request: TypeAlias = Generate | Tokenize

@@ -18,7 +18,7 @@ from prism.actors.spawner import Spawner
 from prism.actors.stream import Stream, exchanging, next_news, streaming
 from prism.actors.tasks import Background, Deadline
 from prism.errors import PrismError, RejectedInput
-from prism.messages import Prompt, Turn, as_messages, chat_prompt, raw_prompt, with_system
+from prism.messages import Prompt, Turn, as_messages, chat_prompt, raw_prompt, well_formed_texts, with_system
 from prism.options import (
     CallOptions,
     Device,
@@ -31,6 +31,7 @@ from prism.options import (
     checked,
     parse_size,
     resolve,
+    template_source,
 )
 from prism.replies import Info, ProgressCallback, Reply, Status
 
@@ -63,6 +64,7 @@ class Supervisor:
         max_sessions: int = 64,
         max_queue: int = 256,
         system: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         quant: str | None = None,
         device: Device = "cpu",
@@ -84,7 +86,8 @@ class Supervisor:
             "memory": None if memory is None else parse_size(memory),
             "max_sessions": max_sessions,
             "max_queue": max_queue,
-            "system": system,
+            "system": well_formed_texts(system, 0),
+            "chat_template": template_source(chat_template),
             "cache_dir": os.fspath(cache_dir) if isinstance(cache_dir, os.PathLike) else cache_dir,
             "quant": None if quant is None else as_quant(quant),
             "device": device,
@@ -157,7 +160,7 @@ class Supervisor:
         if isinstance(history, str | Mapping):
             raise RejectedInput("history must be a list of messages")
         messages = with_system(self._load.system if system is None else system, as_messages(history or ()))
-        if system and messages[0]["content"] != system:
+        if system and messages[0]["content"] != well_formed_texts(system, 0):
             raise RejectedInput("the history has a system message that differs from `system`; give only one")
         seed = None if seed is None else check_seed(seed)
         async with self._pool.own(self._deadline(timeout)) as place:
@@ -218,16 +221,18 @@ class Supervisor:
         if unknown := given.keys() - PromptOptions.__optional_keys__:
             raise RejectedInput(f"{min(unknown)!r} is not an option that shapes a prompt", min(unknown))
         options = resolve(given, self.info.sampling)
-        return options.shape(Prompt(text=prompt) if isinstance(prompt, str) else self._conversation(prompt))
+        return options.shape(raw_prompt(prompt) if isinstance(prompt, str) else self._conversation(prompt))
 
     async def tokenize(
-        self, prompt: Turn, *, special: bool = False, timeout: float | None = None, **options: Unpack[PromptOptions]
+        self, prompt: Turn, *, timeout: float | None = None, **options: Unpack[PromptOptions]
     ) -> list[int]:
         """The ids of a text, with no opening token, or of a whole chat prompt.
 
         With `special`, spellings such as `<|im_end|>` in a text become their control tokens.
         """
-        request = Tokenize(self._source(prompt, options), bool(special), "ids")
+        if not isinstance(prompt, str):
+            options.pop("special", None)  # a chat prompt's control tokens are always among its ids
+        request = Tokenize(self._source(prompt, options), "ids")
         packed = array("i", (await self._tokens(request, timeout)).packed)
         ids: list[int] = []
         for first in range(0, len(packed), _IDS_AT_ONCE):
@@ -239,10 +244,10 @@ class Supervisor:
         self, prompt: Turn, *, timeout: float | None = None, **options: Unpack[PromptOptions]
     ) -> int:
         """The `prompt_tokens` that `complete` would report for a text, or `chat` for messages."""
-        return (await self._tokens(Tokenize(self._source(prompt, options), False, "count"), timeout)).count
+        return (await self._tokens(Tokenize(self._source(prompt, options), "count"), timeout)).count
 
     async def detokenize(self, ids: Sequence[int], *, timeout: float | None = None) -> str:
         """The text of these ids, with control tokens spelled out."""
         if isinstance(ids, str):
             raise RejectedInput("expected a list of token ids, not text")
-        return (await self._tokens(Tokenize(raw_prompt(ids), False, "text"), timeout)).text
+        return (await self._tokens(Tokenize(raw_prompt(ids), "text"), timeout)).text

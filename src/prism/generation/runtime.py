@@ -156,7 +156,8 @@ class Runtime:
             )
         return min(blocks * CACHE_BLOCK, self.model.longest_context)
 
-    def load(self, context: int) -> None:
+    def load(self, context: int, chat_template: str | None = None) -> None:
+        """`chat_template` replaces the templates that the file carries."""
         self.context = context
         if self.gpu:  # this forks, so no other thread may be running
             self.program.load(context)
@@ -168,9 +169,9 @@ class Runtime:
                 job.result()
             self.fingerprint = fingerprint.result()
         self._file.check_unchanged()
-        self.template = self.tool_template = ChatTemplate(
-            self._file.get("tokenizer.chat_template", str), self.tokenizer
-        )
-        if source := self._file.get("tokenizer.chat_template.tool_use", str):  # Hermes keeps the two apart
-            self.tool_template = ChatTemplate(source, self.tokenizer)
+        source = chat_template or self._file.get("tokenizer.chat_template", str)
+        self.template = self.tool_template = ChatTemplate(source, self.tokenizer)
+        tool_source = self._file.get("tokenizer.chat_template.tool_use", str)  # Hermes keeps the two apart
+        if tool_source and not chat_template:
+            self.tool_template = ChatTemplate(tool_source, self.tokenizer)
         self.scores = Scores(self.team, self.vocabulary, alone=bool(self.gpu))

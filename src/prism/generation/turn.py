@@ -44,7 +44,12 @@ class Generator:
                 rendered = template.render(prompt)
             return tokenizer.encode_marked(rendered), rendered
         runtime.check_ids(prompt.tokens)
-        return (tokenizer.opening + tokenizer.encode(prompt.text) if prompt.text else prompt.tokens), None
+        if not prompt.text:
+            return prompt.tokens, None
+        tokens = tokenizer.encode_marked(prompt.text) if prompt.special else tokenizer.encode(prompt.text)
+        if tokens[:1] == tokenizer.opening:  # its author has written the opening token, and two would mislead the model
+            return tokens, None
+        return tokenizer.opening + tokens, None
 
     def lead_in(self, prompt: Prompt, next_role: str) -> list[int]:
         """The tokens that a conversation gives whatever the next message says."""

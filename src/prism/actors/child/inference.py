@@ -137,7 +137,7 @@ class InferenceActor:
         if prompt.messages or request.result == "count":
             ids = self._generator.encode(prompt)[0]
         else:
-            ids = tokenizer.encode_marked(prompt.text) if request.markers else tokenizer.encode(prompt.text)
+            ids = tokenizer.encode_marked(prompt.text) if prompt.special else tokenizer.encode(prompt.text)
         return protocol.Tokens(len(ids), b"" if request.result == "count" else array("i", ids).tobytes())
 
     def _generate(self, request: Generate) -> Outcome:

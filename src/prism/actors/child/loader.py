@@ -9,6 +9,8 @@ import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from jinja2 import TemplateSyntaxError
+
 from prism.actors import protocol
 from prism.actors.child.bounds import bounded
 from prism.actors.child.forking import fork
@@ -47,18 +49,26 @@ class Loader:
             longest, affordable = runtime.model.longest_context, runtime.context_within(self._memory)
             if (request.context or 0) > longest:
                 raise RejectedInput(f"context cannot be {request.context}: this model's longest is {longest}")
-            runtime.load(request.context or affordable)
+            runtime.load(request.context or affordable, request.chat_template)
             self._quant = runtime.quant
             file.metadata.clear()
         if request.fingerprint not in (None, runtime.fingerprint):
             raise ModelError("the file has changed since the supervisor loaded it")
-        # A template that fails here fails again in each session that uses it, where the caller hears why.
-        with suppress(Exception), bounded(lambda: None):
-            runtime.template.compile()
-            runtime.tool_template.compile()
+        self._compile_templates()
         self._cache = TokenCache(runtime.program, runtime.snapshots_within(self._memory), runtime.follower)
         if request.system:
             prime(runtime, self._cache, request.system, Leases(self._table, 0, runtime.team), self._inherited)
+
+    def _compile_templates(self) -> None:
+        """The file's own may fail, since raw prompts need none. Each call that does need it will hear why."""
+        try:
+            with bounded(lambda: None):
+                self._runtime.template.compile()
+                self._runtime.tool_template.compile()
+        except Exception as error:
+            if self._request.chat_template:
+                line = f" at line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
+                raise RejectedInput(f"chat_template is not valid{line}: {error}", "chat_template") from None
 
     @property
     def _inherited(self) -> list[int]:
