@@ -7,19 +7,12 @@ from bench import llama_cpp
 from prism import ModelError, RejectedInput
 from prism.messages import Prompt
 from prism.text.template import ChatTemplate
-from prism.text.tokenizer import Tokenizer, check_tokenizer
-from prism.weights.file import ModelFile
-from tests.support.tiny import CHATML, END, MARKERS, START, Tiny
+from tests.support.tiny import CHATML, END, MARKERS, SPELLING, START, Tiny
+from tests.support.vocabularies import BYTE_TOKENS, tokenizer_of, written_tokenizer
 
 TRICKY = st.lists(st.sampled_from([*MARKERS, "<|im_", "end|>", "<", "|>", "\n", " "]) | st.text(max_size=5)).map(
     "".join
 )
-
-
-def tokenizer_of(path):
-    with ModelFile(path) as file:
-        check_tokenizer(file, len(file.metadata["tokenizer.ggml.tokens"]))
-        return Tokenizer(file)
 
 
 @pytest.fixture(scope="module")
@@ -105,3 +98,54 @@ def test_an_unknown_split_rule_is_not_guessed(tmp_path):
     model.metadata["tokenizer.ggml.pre"] = "novel"
     with pytest.raises(ModelError, match="'novel' is not supported"):
         tokenizer_of(model.write(tmp_path / "model.gguf"))
+
+
+def normal(*tokens):
+    return dict.fromkeys(tokens, TokenType.NORMAL)
+
+
+def test_a_character_that_smollm2_cannot_spell_keeps_its_neighbours_apart(smollm):
+    tokenizer = tokenizer_of(smollm)
+    assert decoded(tokenizer, tokenizer.encode("12\x1d34")) == "12\ufffd34"
+    text = "".join(map(chr, [*range(0x800), *range(0xE000, 0x110000, 0x1001)]))
+    read = decoded(tokenizer, tokenizer.encode(text))
+    changed = {ord(before) for before, after in zip(text, read, strict=True) if before != after}
+    assert {code for code in changed if code < 0x40000} == {0x04, 0x06, 0x13, 0x14, 0x16, 0x1D}
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma4"])
+def test_sentence_piece_without_byte_tokens_drops_nothing(kind, tmp_path):
+    settings = {"model": kind, "add_space_prefix": False}
+    tokenizer = written_tokenizer(tmp_path, normal(*"12▁\ufffd"), **settings)
+    assert decoded(tokenizer, tokenizer.encode("1é2 1")) == "1\ufffd2 1"
+    with pytest.raises(RejectedInput, match=r"no token for the character U\+00E9"):
+        written_tokenizer(tmp_path, normal(*"12▁"), **settings).encode("1é2")
+
+
+@pytest.mark.parametrize("stated", [TokenType.NORMAL, TokenType.USER_DEFINED, TokenType.CONTROL])
+def test_gemma_4_opens_and_ends_whatever_its_file_says(stated, tmp_path):
+    special = ["<bos>", "<eos>", "<turn|>", "<|turn>"]
+    types = dict.fromkeys(special, stated) | normal("</s>", "<eos") | dict.fromkeys(BYTE_TOKENS, TokenType.BYTE)
+    settings = {"model": "gemma4", "add_bos_token": False, "bos_token_id": 0, "eos_token_id": 2}
+    tokenizer = written_tokenizer(tmp_path, types | normal(">"), "<|turn>", merges=["<eos >"], **settings)
+    assert tokenizer.opening == [0]
+    assert tokenizer.end_tokens == {1, 2}
+    assert tokenizer.encode_marked("".join(special)) == [0, 1, 2, 3]
+    assert decoded(tokenizer, [0, 1, 2]) == ""
+    assert min(tokenizer.encode("".join(special))) > 3
+
+
+def test_markup_that_is_typed_as_normal_is_still_markup(tmp_path):
+    special = ["<|im_start|>", "<|im_end|>", "<|fim_prefix|>", "<|endoftext|>"]
+    types = normal(*special, "<|>", "</s>", *SPELLING.values(), "ĠĠ")
+    newline = list(types).index("Ċ")
+    tokenizer = written_tokenizer(tmp_path, types, CHATML, bos_token_id=newline)
+    assert list(tokenizer.marker_ids) == special
+    assert tokenizer.end_tokens == {1, 3}
+    assert tokenizer.encode("\n") == [newline]
+
+
+def test_sentence_piece_has_its_usual_start_and_end_if_none_is_declared(tmp_path):
+    types = dict.fromkeys(["<unk>", "<s>", "</s>"], TokenType.CONTROL) | normal("a")
+    tokenizer = written_tokenizer(tmp_path, types, model="llama")
+    assert (tokenizer.opening, tokenizer.end_tokens) == ([1], {2})

@@ -6,7 +6,7 @@ will find the spelling.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 _BREAK = "\ud800"
 _SHIFTED = 0xD801  # a spelling of one character has no inside, so a surrogate from here on stands in for it
@@ -23,9 +23,13 @@ class Markers:
         self._hide = {ord(text): _SHIFTED + index for index, text in enumerate(singles)}
         self._show = {stand_in: character for character, stand_in in self._hide.items()}
 
-    def split(self, text: str) -> list[str]:
-        """Plain pieces at even places, and markers between them."""
-        return self._whole.split(text)
+    def split(self, text: str) -> Iterator[tuple[str, str]]:
+        """Each stretch of plain text with the marker that follows it. The last has "" for its marker."""
+        start = 0
+        for match in self._whole.finditer(text):
+            yield text[start : match.start()], match[0]
+            start = match.end()
+        yield text[start:], ""
 
     def escape(self, text: str) -> str:
         text = self._starts.sub(rf"\1{_BREAK}", text.translate(self._hide) if self._hide else text)

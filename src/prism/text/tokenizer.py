@@ -1,44 +1,56 @@
 """The tokenizer that a GGUF file describes: byte-level BPE or SentencePiece."""
 
 import re
+import unicodedata
+from array import array
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
-import msgspec
 import numpy as np
-import tokenizers
 from gguf import TokenType
 
-from prism.errors import ModelError
+from prism.errors import ModelError, RejectedInput
+from prism.text import bpe
 from prism.text.markers import Markers
-from prism.weights.checkpoint import END_TOKENS_KEY
+from prism.text.special_tokens import SpecialTokens
 from prism.weights.file import ModelFile
-from prism.weights.vocabulary import SPLIT_RULES
+from prism.weights.vocabulary import NORMALIZER_KEY, SPACE, SPLIT_RULES
 
 _KINDS = ("gpt2", "llama", "gemma4")
-_SPACE = "\u2581"
-# Files often declare only one of the tokens that end a turn.
-_END_SPELLINGS = (
-    *("<|im_end|>", "<|endoftext|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
-    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<end_of_turn>"),
-    *("<eos>", "<turn|>", "<|tool_response>"),
-)
 _CHAT_MARKUP = re.compile(r"</?(think|tool_call|tool_response)>|<\|.*>|<.*\|>")
 # The reader of a reply needs these, even where a file calls them control tokens.
 _READ_IN_REPLIES = re.compile(
     r'</?(think|tool_call)>|<\|(python_tag|")\|>|<\|(channel|tool_call)>|<(channel|tool_call)\|>'
 )
-_CONTROL, _ORDINARY = (TokenType.CONTROL, TokenType.UNKNOWN), (TokenType.NORMAL, TokenType.BYTE)
+_CONTROL = (TokenType.CONTROL, TokenType.UNKNOWN)
+_ORDINARY = (TokenType.NORMAL, TokenType.BYTE)
+_MANY_ACCENTS = re.compile(r"[^\w\x00-\x7f]{256}")
+# Text that is only somewhat too long is tokenized whole, so that an error can give its exact count.
+_EXACT_COUNT_FACTOR = 3
+_EXACT_COUNT_TOKENS = 1 << 16
+_LONG_CHUNK = 4 * bpe.CHUNK_CHARACTERS
 
 
-def _byte_spellings() -> dict[int, int]:
-    """Byte-level BPE spells a byte as itself if that is printable, and else as the next character from 256 on."""
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {byte: byte for byte in printable} | dict(enumerate(others, 256))
+class TooManyTokens(RejectedInput):
+    """A text has more tokens than the limit. It was not tokenized to its end, so only a lower bound is known."""
+
+    def __init__(self, at_least: int) -> None:
+        super().__init__(f"the text has at least {at_least} tokens")
+        self.at_least = at_least
 
 
-_BYTE_OF_CHARACTER = _byte_spellings()
+class _Output:
+    """The tokens found so far. It raises `TooManyTokens` once they are far beyond the limit."""
+
+    def __init__(self, limit: int | None) -> None:
+        self.ids = array("i")  # a ninth of the size of a list
+        self.limit = limit
+
+    def add(self, ids: list[int]) -> None:
+        self.ids.extend(ids)
+        if self.limit is not None and len(self.ids) > max(_EXACT_COUNT_FACTOR * self.limit, _EXACT_COUNT_TOKENS):
+            raise TooManyTokens(len(self.ids))
 
 
 def _per_token(file: ModelFile, key: str, default: float, count: int) -> list[Any]:
@@ -56,25 +68,18 @@ def check_tokenizer(file: ModelFile, size: int) -> None:
         raise ModelError(f"pre-tokenizer {name[:80]!r} is not supported; Prism knows {', '.join(SPLIT_RULES)}")
     if (count := len(file.value("tokenizer.ggml.tokens", list))) != size:
         raise ModelError(f"the tokenizer has {count} tokens, but the model has {size}")
+    if (form := file.value(NORMALIZER_KEY, str, "NFC")) != "NFC":
+        raise ModelError(f"the normalizer {form[:80]!r} is not supported; Prism knows NFC")
 
 
 def _listed_merges(file: ModelFile, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+    """The file's merges, without any that take or make a marker."""
     parts = (merge.partition(" ") for merge in file.get("tokenizer.ggml.merges", list) or [])
-    return [(left, right) for left, _, right in parts if left + right in vocabulary]  # none may make a marker
-
-
-def _byte_level(file: ModelFile, vocabulary: dict[str, int]) -> dict[str, Any]:
-    rule = SPLIT_RULES[file.value("tokenizer.ggml.pre", str)]
-    merges = _listed_merges(file, vocabulary)
-    steps: list[dict[str, Any]] = [
-        {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-        for pattern in rule.patterns
+    return [
+        (left, right)
+        for left, _, right in parts
+        if left + right in vocabulary and left in vocabulary and right in vocabulary
     ]
-    steps.append({"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False})
-    return {
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges, "ignore_merges": rule.whole_words},
-    }
 
 
 def _scored_merges(file: ModelFile, vocabulary: dict[str, int], size: int) -> list[tuple[str, str]]:
@@ -88,20 +93,26 @@ def _scored_merges(file: ModelFile, vocabulary: dict[str, int], size: int) -> li
     ]
 
 
-def _sentence_piece(vocabulary: dict[str, int], merges: list[tuple[str, str]]) -> dict[str, Any]:
-    return {
-        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE},
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges, "byte_fallback": True},
-    }
+def _encoder(file: ModelFile, vocabulary: dict[str, int], size: int) -> bpe.Encoder:
+    kind = file.value("tokenizer.ggml.model", str)
+    try:
+        if kind == "gpt2":
+            rule = SPLIT_RULES[file.value("tokenizer.ggml.pre", str)]
+            return bpe.ByteLevel(vocabulary, _listed_merges(file, vocabulary), rule)
+        if kind == "gemma4":
+            return bpe.SentencePiece(vocabulary, _listed_merges(file, vocabulary))
+        return bpe.SentencePiece(vocabulary, _scored_merges(file, vocabulary, size))
+    except ModelError:
+        raise
+    except Exception as error:  # the library raises plain Exception
+        raise ModelError(f"the tokenizer's metadata is not valid: {error}") from None
 
 
-def _encoder(description: dict[str, Any]) -> Any:
-    """Both series of the library read this JSON. Hosts that also use transformers need the one before 1.0."""
-    encoder = tokenizers.Tokenizer.from_str(msgspec.json.encode({"version": "1.0", **description}).decode())
-    if hasattr(encoder, "compile"):
-        tokenizers.set_max_threads(1)
-        return encoder.compile()
-    return encoder
+def _composed(text: str) -> str:
+    """The text in NFC. Python sorts a run of accents in quadratic time, so a run of hundreds is taken in parts."""
+    cuts = [match.end() for match in _MANY_ACCENTS.finditer(text)]
+    parts = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
+    return "".join(unicodedata.normalize("NFC", part) for part in parts)
 
 
 class Tokenizer:
@@ -109,35 +120,23 @@ class Tokenizer:
 
     def __init__(self, file: ModelFile) -> None:
         self.tokens: list[str] = file.value("tokenizer.ggml.tokens", list)
-        self._types = _per_token(file, "tokenizer.ggml.token_type", TokenType.NORMAL, len(self.tokens))
-        self._type_array, kind = np.array(self._types), file.value("tokenizer.ggml.model", str)
+        stated_types = _per_token(file, "tokenizer.ggml.token_type", TokenType.NORMAL, len(self.tokens))
+        special = SpecialTokens(file, self.tokens, stated_types)
+        self.start = special.start
+        self.end = special.end
+        self.opening = special.opening
+        self.end_tokens = special.ends
+        self.suppressed = special.suppressed
+        self._types = special.types
+        self._type_array = np.array(self._types)
+
+        kind = file.value("tokenizer.ggml.model", str)
         self._byte_level = kind == "gpt2"
         self.adds_space = file.value("tokenizer.ggml.add_space_prefix", bool, kind == "llama") and not self._byte_level
+        self._composes = file.get(NORMALIZER_KEY, str) == "NFC"
         self._sort_tokens(file.get("tokenizer.chat_template", str) or "")
-        try:
-            vocabulary = {text: index for index, text in self._of_type(_ORDINARY)}
-            if self._byte_level:
-                self._encoder = _encoder(_byte_level(file, vocabulary))
-            else:
-                listed = kind == "gemma4"
-                merges = (
-                    _listed_merges(file, vocabulary) if listed else _scored_merges(file, vocabulary, len(self.tokens))
-                )
-                self._encoder = _encoder(_sentence_piece(vocabulary, merges))
-        except ModelError:
-            raise
-        except Exception as error:  # the library raises plain Exception
-            raise ModelError(f"the tokenizer's metadata is not valid: {error}") from None
-        self.start, self.end = (self._declared(file, name) for name in ("bos", "eos"))
-        usually_starts = not self._byte_level or SPLIT_RULES[file.value("tokenizer.ggml.pre", str)].whole_words
-        starts = file.value("tokenizer.ggml.add_bos_token", bool, usually_starts)
-        self.opening = [self.start] if starts and self.start is not None else []
-        ends = [self.end, self._declared(file, "eot"), self._declared(file, "eom")]
-        ends += [self.marker_ids.get(spelling) for spelling in _END_SPELLINGS]
-        ends += file.value(END_TOKENS_KEY, np.ndarray, np.array([], int)).tolist()
-        never = file.value("tokenizer.ggml.suppress_tokens", np.ndarray, np.array([], int)).tolist()
-        self.suppressed = [int(index) for index in never if index in range(len(self.tokens))]
-        self.end_tokens = frozenset(index for index in ends if index is not None and 0 <= index < len(self.tokens))
+        vocabulary = {text: index for index, text in self._of_type(_ORDINARY)}
+        self._encoder = _encoder(file, vocabulary, len(self.tokens))
 
     def _of_type(self, types: Iterable[int]) -> list[tuple[int, str]]:
         indices = np.flatnonzero(np.isin(self._type_array, list(types))).tolist()
@@ -152,31 +151,44 @@ class Tokenizer:
             (self.marker_ids if is_markup else self._word_ids)[text] = index
         self.markers, self._words = Markers(self.marker_ids), Markers(self._word_ids)
 
-    def _declared(self, file: ModelFile, name: str) -> int | None:
-        index = file.get(f"tokenizer.ggml.{name}_token_id", int)
-        if index is not None and index not in range(len(self.tokens)):
-            raise ModelError(f"the {name} token {index} is not in the vocabulary")
-        return index
+    def encode(self, text: str, *, continuing: bool = False, limit: int | None = None) -> list[int]:
+        """Plain text: it never gives a marker. Text that is `continuing` gets no space put before it.
 
-    def encode(self, text: str, *, continuing: bool = False) -> list[int]:
-        """Plain text: it never gives a marker. Text that is `continuing` gets no space put before it."""
-        ids, space = [], " " * (self.adds_space and not continuing)
-        for index, piece in enumerate(self._words.split(text)):
-            if index % 2:
-                ids.append(self._word_ids[piece])
-            elif piece:
-                ids += self._encoder.encode(space + piece, add_special_tokens=False).ids
-        return ids
+        Text with far more than `limit` tokens raises `TooManyTokens`, at a cost that depends on the limit. Text with
+        only somewhat more is returned whole, so the caller must still check the length.
+        """
+        output = _Output(limit)
+        self._add_plain(text, output, continuing)
+        return output.ids.tolist()
 
-    def encode_marked(self, text: str, *, continuing: bool = False) -> list[int]:
-        """Text in which each marker that `Markers.escape` has not touched stands for its token."""
-        ids = []
-        for index, piece in enumerate(self.markers.split(text)):
-            if index % 2:
-                ids.append(self.marker_ids[piece])
-            else:
-                ids += self.encode(self.markers.unescape(piece), continuing=continuing)
-        return ids
+    def encode_marked(self, text: str, *, continuing: bool = False, limit: int | None = None) -> list[int]:
+        """Like `encode`, but each marker that `Markers.escape` has not touched stands for its token."""
+        output = _Output(limit)
+        for plain, marker in self.markers.split(text):
+            self._add_plain(self.markers.unescape(plain), output, continuing)
+            if marker:
+                output.add([self.marker_ids[marker]])
+        return output.ids.tolist()
+
+    def _add_plain(self, text: str, output: _Output, continuing: bool) -> None:
+        if self._composes:  # the markers have been found by now, so this cannot make one
+            text = _composed(text)
+        space = " " if self.adds_space and not continuing else ""
+        for plain, word in self._words.split(text):
+            if plain:
+                for chunk in self._encoder.chunks(space + plain):
+                    self._add_chunk(chunk, output)
+            if word:
+                output.add([self._word_ids[word]])
+
+    def _add_chunk(self, chunk: str, output: _Output) -> None:
+        # A chunk is this long only if it has no place to cut, and the library would have to take it all at once.
+        if output.limit is not None and len(chunk) > _LONG_CHUNK:
+            room = output.limit - len(output.ids)
+            fewest = self._encoder.fewest_tokens(chunk, room)
+            if fewest > room:
+                raise TooManyTokens(len(output.ids) + fewest)
+        output.add(self._encoder.encode(chunk))
 
     def decode(self, ids: Iterable[int]) -> str:
         """With every marker spelled out."""
@@ -192,7 +204,7 @@ class Tokenizer:
             return b""
         if not self._byte_level:
             is_byte = kind == TokenType.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", text)
-            return bytes.fromhex(text[3:5]) if is_byte else text.replace(_SPACE, " ").encode()
-        if kind not in _ORDINARY or not _BYTE_OF_CHARACTER.keys() >= set(map(ord, text)):
+            return bytes.fromhex(text[3:5]) if is_byte else text.replace(SPACE, " ").encode()
+        if kind not in _ORDINARY or not bpe.BYTE_OF_CHARACTER.keys() >= set(map(ord, text)):
             return text.encode()
-        return text.translate(_BYTE_OF_CHARACTER).encode("latin-1")
+        return text.translate(bpe.BYTE_OF_CHARACTER).encode("latin-1")

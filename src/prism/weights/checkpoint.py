@@ -8,7 +8,7 @@ from gguf import GGUFWriter
 
 from prism.errors import ModelError
 from prism.weights.recipes import RECIPES
-from prism.weights.vocabulary import write_vocabulary
+from prism.weights.vocabulary import END_TOKENS_KEY, write_vocabulary
 
 SETTINGS_FILES = (
     "config.json",
@@ -18,7 +18,6 @@ SETTINGS_FILES = (
     "chat_template.jinja",
     "model.safetensors.index.json",
 )
-END_TOKENS_KEY = "prism.end_token_ids"
 
 
 class Checkpoint:

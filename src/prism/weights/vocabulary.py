@@ -8,6 +8,11 @@ from gguf import GGUFWriter, TokenType
 
 from prism.errors import ModelError
 
+SPACE = "\u2581"  # how SentencePiece writes a space
+# GGUF has no keys of its own for these.
+END_TOKENS_KEY = "prism.end_token_ids"
+NORMALIZER_KEY = "prism.normalizer"
+
 
 @dataclass(frozen=True)
 class SplitRule:
