@@ -25,3 +25,9 @@ TEMPLATES = {name: _FRAME.replace("CALL", call).replace("THINK", think) for name
 TEMPLATES["fallback"] = CHATML
 CALL_MARKERS = ["<tool_call>", "</tool_call>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"]
 WITH_MARKERS = {"tokens": TOKENS + CALL_MARKERS, "types": TYPES + [TokenType.CONTROL] * len(CALL_MARKERS)}
+
+# A user's template in the form of SmolLM2's model card: it lists the tools, and shows only a message's text.
+LISTING = (
+    "{% if tools %}<|im_start|>system\nYour tools: <tools>{{ tools | tojson }}</tools>\nTo use some, write:\n"
+    '<tool_call>[{"name": "tool_name", "arguments": {"parameter": "value"}}, ...]</tool_call><|im_end|>\n{% endif %}'
+) + CHATML

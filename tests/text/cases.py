@@ -193,3 +193,85 @@ CASES = [
     ("gemma cut", f"<|tool_call>call:weather{{city:{Q}Os", "", "", ['weather {"city":"Os']),
     ("gemma cut", "<|tool_call>call:wea", "", "<|tool_call>call:wea", []),
 ]
+
+PING = '{"name": "ping", "arguments": {}}'
+OSLO = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+BLOCK = f"<tool_call>\n{PING}\n</tool_call>"
+BARE = "<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>"
+BOTH = ['weather {"city": "Oslo"}', "ping {}"]
+TAGGED_OSLO = 'weather {"city":"Oslo"}'
+NUMBERS = "[12345678901234567890123,0.12345678901234567890123,1e999]"
+
+# Several calls in one block, or none.
+CASES += [
+    ("json", f"<tool_call>[{OSLO}, {PING}]</tool_call>", "", "", BOTH),
+    ("json", f"A.\n<tool_call>\n[\n  {OSLO},\n  {PING},\n]\n</tool_call>\nB.", "", "A.\nB.", BOTH),
+    ("json", f"<tool_call>[{OSLO}]</tool_call><tool_call>[{PING}]", "", "", BOTH),
+    ("json", f"<tool_call>\n{OSLO}\n{PING}\n</tool_call>", "", "", BOTH),
+    ("json", f"<tool_call>[{OSLO[:-1]}, {PING[:-1]}]</tool_call>", "", "", BOTH),
+    ("json", "<tool_call>[]</tool_call>", "", "", []),
+    ("json", "<tool_call>[ ]\n</tool_call>\nHello.", "", "Hello.", []),
+    ("json", "<tool_call>[] is a list", "", "<tool_call>[] is a list", []),
+    ("json", "<tool_call>[1, 2]</tool_call>", "", "<tool_call>[1, 2]</tool_call>", []),
+    ("json", f'<tool_call>[{PING}, {{"a": 1}}]</tool_call>', "", '{"a": 1}]</tool_call>', ["ping {}"]),
+    ("json", f"<tool_call>{PING} or not</tool_call>", "", "or not</tool_call>", ["ping {}"]),
+    ("json cut", f'<tool_call>[{PING}, {{"name": "wea', "", '{"name": "wea', ["ping {}"]),
+    ("json cut", f"<tool_call>[{PING}]</tool_c", "", "", ["ping {}"]),
+    ("tagged", f"<tool_call>{BARE}\n<function=other></function></tool_call>", "", "", [TAGGED_OSLO, "other {}"]),
+    ("tagged", f"<tool_call>[{OSLO}, {PING}]</tool_call>", "", "", BOTH),
+]
+# Calls with no opener.
+CASES += [
+    ("tagged", BARE, "", "", [TAGGED_OSLO]),
+    ("tagged", f"Wait.\n\n{BARE}\n</tool_call>", "", "Wait.", [TAGGED_OSLO]),
+    ("tagged", f"{BARE}\n{BARE}\n<tool_call>{BARE}</tool_call>", "", "", [TAGGED_OSLO] * 3),
+    ("tagged", f"{BARE}\n...and then?", "", "...and then?", [TAGGED_OSLO]),
+    ("tagged cut", "<function=weather>\n<parameter=city>\nOs", "", "", ['weather {"city":"Os']),
+    *(
+        ("tagged", text, "", text, [])
+        for text in ("Use <function=ping> for it.", "<function=other></function>", "#include <functional>")
+    ),
+    ("json", BARE, "", BARE, []),
+    ("tagged off", BARE, "", BARE, []),
+]
+# Reasoning that is never closed.
+CASES += [
+    ("json", f"<think>\nCheck.\n{BLOCK}\n", "Check.", "", ["ping {}"]),
+    ("json open", f"<tool_call>{OSLO}</tool_call>\n{BLOCK}", "", "", BOTH),
+    ("json open", f"Both.<tool_call>[{OSLO}, {PING}]</tool_call>", "Both.", "", BOTH),
+    ("json open", f"Try {BLOCK}? Yes.\n{BLOCK}", f"Try {BLOCK}? Yes.", "", ["ping {}"]),
+    ("json open", f"Use <tool_call> tags. {BLOCK}", "Use <tool_call> tags.", "", ["ping {}"]),
+    ("json open", f"Try {BLOCK}\n</think>No.", f"Try {BLOCK}", "No.", []),
+    ("tagged open", f"Check.\n\n<tool_call>\n{BARE}\n</tool_call>", "Check.", "", [TAGGED_OSLO]),
+    ("tagged open", f"Check.\n{BARE}", "Check.", "", [TAGGED_OSLO]),
+    ("gemma open", "Hm.<|tool_call>call:ping{}<tool_call|>", "Hm.", "", ["ping {}"]),
+    *(
+        (setup, text, text, "", [])
+        for setup, text in [
+            ("json open cut", f"Check. {BLOCK}"),
+            ("json open off", f"Check. {BLOCK}"),
+            ("json open", f"{BLOCK} would do."),
+            ("json open", f"{BLOCK}\n</thi"),
+            ("json open", f'{BLOCK}<tool_call>{{"name": "weather", "arguments": {{"ci'),
+            ("tagged open", "<function=weather>\n<parameter=city>\nOs"),
+        ]
+    ),
+]
+# MCP's names, and numbers that a float cannot hold.
+CASES += [
+    (
+        "json",
+        f'<tool_call>{{"name":"a.b\\/c:d","arguments":{{"n":{NUMBERS}}}}}</tool_call>',
+        "",
+        "",
+        [f'a.b/c:d {{"n":{NUMBERS}}}'],
+    ),
+    (
+        "tagged",
+        f"<tool_call><function=a.b/c:d></function><function=save><parameter=tags>{NUMBERS}</parameter></function>",
+        "",
+        "",
+        ["a.b/c:d {}", f'save {{"tags":{NUMBERS}}}'],
+    ),
+    ("gemma", f"<|tool_call>call:a.b/c:d{{n:{NUMBERS}}}<tool_call|>", "", "", [f'a.b/c:d {{"n":{NUMBERS}}}']),
+]

@@ -11,6 +11,7 @@ from prism.text.calls.gemma_style import GemmaCalls
 from prism.text.calls.json_style import JsonCalls
 from prism.text.calls.llama_style import LlamaCalls
 from prism.text.calls.tagged_style import TaggedCalls
+from prism.text.calls.trailing import TrailingCalls
 from prism.text.literals import normalised
 from prism.text.reasoning import CHANNEL, THINK, ReasoningSplitter
 from tests.support.tools import TOOLS
@@ -21,7 +22,7 @@ FUNCTIONS = functions(tools_text(TOOLS))
 FRAGMENTS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=save>", "</function>", "<parameter=text>"),
     *("<parameter=tags>", "</parameter>", '{"name":"save"', '"arguments":', "<|python_tag|>", "<|tool_call>call:save{"),
-    *("<tool_call|>", "<|channel>thought", "<channel|>", Q, "True", "N", "a:", *"{}[]<\"',;\\ \n"),
+    *("<tool_call|>", "<|channel>thought", "<channel|>", Q, "True", "N", "a:", "<tool_call>[", *"{}[]<\"',;\\ \n"),
 ]
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text("a'\" \\\n{]<é"),
@@ -33,10 +34,12 @@ VALUES = st.recursive(
 def parse(setup, pieces):
     style, *flags = setup.split()
     markers = CHANNEL if style == "gemma" else THINK
-    splitter, parser = ReasoningSplitter(f"{markers.opener}\n" * ("open" in flags), markers), STYLES[style](FUNCTIONS)
+    trailing = None if "off" in flags else TrailingCalls(STYLES[style](FUNCTIONS))
+    splitter = ReasoningSplitter(f"{markers.opener}\n" if "open" in flags else "", markers, calls=trailing)
+    parser = STYLES[style](FUNCTIONS)
     events = []
     for piece, last in [*((piece, False) for piece in pieces), ("", True)]:
-        reasoning, content = splitter.feed(piece, last=last)
+        reasoning, content = splitter.feed(piece, last=last, cut=last and "cut" in flags)
         events.append(ReasoningDelta(reasoning))
         events += (
             [TextDelta(content)] if "off" in flags else parser.feed(content, last=last, cut=last and "cut" in flags)
@@ -98,6 +101,26 @@ def test_python_literals_become_the_same_json_and_json_is_left_alone(value):
 )
 def test_normalisation(text, expected):
     assert normalised(text) == expected
+
+
+def test_reasoning_is_held_back_only_while_it_may_end_in_calls():
+    splitter = ReasoningSplitter("<think>", calls=TrailingCalls(JsonCalls(FUNCTIONS)))
+    assert splitter.feed("Try <tool") == ("Try", "")
+    assert splitter.feed('_call>{"name": "ping"}</tool_call>\n') == ("", "")
+    assert splitter.feed("or not") == (' <tool_call>{"name": "ping"}</tool_call>\nor not', "")
+
+
+def test_a_list_that_is_cut_off_is_not_finished():
+    for text, is_finished in [('<tool_call>[{"name": "ping"},', False), ('<tool_call>[{"name": "ping"}]', True)]:
+        parser = JsonCalls(FUNCTIONS)
+        parser.feed(text, last=True, cut=True)
+        assert parser.between_calls == is_finished
+
+
+def test_one_call_at_most_takes_the_first_of_a_list():
+    parser = JsonCalls(FUNCTIONS, single=True)
+    events = parser.feed('<tool_call>[]</tool_call><tool_call>[{"name": "ping"}, {"name": "save"}]</tool_call>')
+    assert [event.name for event in events] == ["ping"] and parser.finished
 
 
 def test_pieces_are_sent_as_soon_as_they_are_certain():

@@ -12,6 +12,7 @@ from prism.replies import joined
 from prism.schemas import functions, tools_text
 from prism.text.reasoning import ReasoningSplitter
 from prism.text.template import ChatTemplate
+from tests.support import conversations
 from tests.support.tools import TOOLS
 from tests.text.test_tokenizer import tokenizer_of
 
@@ -110,3 +111,44 @@ def test_a_call_as_the_template_writes_it_is_read_back(family):
     reply = joined(template.style(functions(tools)).feed(content, last=True), [], "stop", Stats())
     assert reasoning in ("", messages[4]["reasoning_content"]) and reply.content == ""
     assert [json.loads(call["function"]["arguments"]) for call in reply.tool_calls] == [ARGUMENTS]
+
+
+@pytest.mark.parametrize("text", ["one, two,", "Dear Ada,\n\nI"])
+def test_a_continued_message_is_rendered_as_transformers_does(family, text):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    source, tokenizer, template = family
+    tools = tools_saying("")
+    ends = {"bos_token": tokenizer.tokens[tokenizer.start], "eos_token": tokenizer.tokens[tokenizer.end]}
+    for reasoning in ({}, {"reasoning_content": "Count."}):
+        messages = [*conversation("a")[:4], {"role": "assistant", "content": text, **reasoning}]
+        (expected,), _ = render_jinja_template(
+            [messages], tools, chat_template=source, continue_final_message=True, **ends
+        )
+        rendered = template.render(Prompt(messages, tools=json.dumps(tools), continue_final_message=True))
+        assert tokenizer.encode_marked(rendered) == tokenizer.encode_marked(expected)
+
+
+ORDINARY_SHAPES = [
+    *("system developer user", "system user assistant system user", "user system", "system", "user user"),
+    *("user assistant assistant user", "system assistant user", "user empty user", "user text+call tool"),
+    *("user call+call tool tool user", "user call system tool", "system call tool", "user call user"),
+]
+# These need variables of their own.
+UNUSUAL = ("command-r-plus", "firefunction")
+
+
+def test_no_public_template_refuses_or_drops_a_part_of_an_ordinary_conversation(tiny):
+    tokenizer = tokenizer_of(tiny)
+    tools = tools_text([TOOLS[0], {"name": "undescribed"}])
+    paths = sorted((llama_cpp.source() / "models/templates").glob("*.jinja"))
+    assert len(paths) > 60
+    for path in paths:
+        if any(name in path.name for name in UNUSUAL):
+            continue
+        template = ChatTemplate(path.read_text(), tokenizer)
+        for shape in ORDINARY_SHAPES:
+            messages = conversations.conversation(shape)
+            prompt = template.render(Prompt(messages, tools=tools))
+            wanted = [*conversations.texts_of(messages), "Give the forecast."]
+            assert [text for text in wanted if text not in prompt] == [], (path.name, shape)

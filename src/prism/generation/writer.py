@@ -12,7 +12,9 @@ from prism.kernels.operations import Vector
 from prism.options import Options
 from prism.replies import Event, FinishReason, Token
 from prism.schemas import functions
+from prism.text.calls.trailing import TrailingCalls
 from prism.text.reasoning import ReasoningSplitter
+from prism.text.template import ChatTemplate, UnfinishedMessage
 
 _TAIL = 32  # tokens at the end of a prompt made by hand, in which to look for a reasoning marker
 
@@ -41,24 +43,33 @@ class ReplyWriter:
         self._sampler = Sampler(
             runtime.scores, options, default_rng(random_state), control.pace, tokenizer.suppressed, options.logit_bias
         )
-        constraint = calls = None
+        constraint = None
         if options.is_constrained:
             constraint = constraint_for(options, tokenizer, runtime.grammar_vocabulary, template.style)
-        if options.tools:
-            single = not options.parallel_tool_calls or options.forced_tool is not None
-            calls = template.style(
-                functions(options.tools), single=single, leading=options.has_format, guided=bool(constraint)
-            )
         budget = None if options.think is None or options.think is True else int(options.think)
-        starts_text = rendered is not None
-        if options.parse and rendered is None:
-            rendered = tokenizer.decode(prompt[-_TAIL:])
-            starts_text = rendered.endswith("\n") or tokenizer.tokens[prompt[-1]] in tokenizer.marker_ids
-        splitter = ReasoningSplitter(rendered, template.markers, reasons=template.reasons and budget != 0)
-        self.reader = ReplyReader(
-            tokenizer, splitter, calls, options.stop, constrained=bool(constraint), starts_text=starts_text
-        )
+        self.reader = self._reader_for(template, rendered, may_reason=budget != 0, constrained=bool(constraint))
         self._steering = Steering(tokenizer, self.reader, constraint, budget)
+
+    def _reader_for(
+        self, template: ChatTemplate, rendered: str | None, *, may_reason: bool, constrained: bool
+    ) -> ReplyReader:
+        """A reader in the state that the prompt leaves the reply in."""
+        tokenizer, options = self._tokenizer, self._options
+        calls = trailing = None
+        if options.tools:
+            tools = functions(options.tools)
+            single = not options.parallel_tool_calls or options.forced_tool is not None
+            calls = template.style(tools, single=single, leading=options.has_format)
+            trailing = TrailingCalls(template.style(tools))
+        continues = rendered.continues if isinstance(rendered, UnfinishedMessage) else None
+        starts_text = rendered is not None and continues is None
+        if options.parse and rendered is None:
+            rendered = tokenizer.decode(self.context[-_TAIL:])
+            starts_text = rendered.endswith("\n") or tokenizer.tokens[self.context[-1]] in tokenizer.marker_ids
+        splitter = ReasoningSplitter(
+            rendered, template.markers, reasons=template.has_markers and may_reason, continues=continues, calls=trailing
+        )
+        return ReplyReader(tokenizer, splitter, calls, options.stop, constrained=constrained, starts_text=starts_text)
 
     def _described(self, token: int, logits: Vector) -> Token:
         piece = self._tokenizer.piece

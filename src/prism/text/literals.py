@@ -69,23 +69,25 @@ class Normaliser:
 
 
 def normalised(text: str, *, close: bool = False) -> str:
+    """The whole text with JSON's literals. `close` also ends an open string and open brackets."""
     normaliser = Normaliser()
     return "".join(map(normaliser.feed, text)) + normaliser.finish(close=close)
 
 
-def decoded(text: str) -> object:
-    """The value of JSON text, or `msgspec.UNSET`."""
+def _is_json(text: str) -> bool:
     try:
-        return msgspec.json.decode(text)
+        msgspec.json.decode(text, type=msgspec.Raw)  # this converts no number, so none is too large
     except (ValueError, RecursionError):
-        return msgspec.UNSET
+        return False
+    return True
 
 
 def quoted(text: str) -> str:
+    """The text as a JSON string."""
     return msgspec.json.encode(text).decode()
 
 
 def as_json(text: str, *, cut: bool) -> str:
     """A bare value. One that is not JSON even when normalised becomes a string, unless it was cut off."""
     value = normalised(text := text.strip(BLANKS))
-    return value if cut or decoded(value) is not msgspec.UNSET else quoted(text)
+    return value if cut or _is_json(value) else quoted(text)

@@ -18,20 +18,37 @@ BLANKS = " \t\r\n"
 
 
 class Scanner:
+    """The text that has arrived and is not yet read. Methods that give a `Reading` wait for more as needed."""
+
     def __init__(self) -> None:
-        self._text, self._at = "", 0
+        self._text = ""
+        self._at = 0
         self.ended = False
-        self.taken: list[str] | None = None  # while this is a list, it gets all that is taken
+        self._recordings: list[list[str]] = []
 
     def feed(self, text: str, *, last: bool) -> None:
-        self._text, self._at, self.ended = self._text[self._at :] + text, 0, last
+        """Add a piece. `last` says that no more will come."""
+        self._text = self._text[self._at :] + text
+        self._at = 0
+        self.ended = last
 
     def take(self, count: int = 1) -> str:
+        """Up to `count` characters that have arrived already."""
         piece = self._text[self._at : self._at + count]
         self._at += len(piece)
-        if self.taken is not None:
-            self.taken.append(piece)
+        for recording in self._recordings:
+            recording.append(piece)
         return piece
+
+    def recording(self, reader: Reading[None]) -> Reading[str]:
+        """Run a reader, and give all the text that it took."""
+        self._recordings.append([])
+        yield from reader
+        return "".join(self._recordings.pop())
+
+    def ends_within(self, word: str) -> bool:
+        """Whether the text has ended, and all that is left is the start of `word`."""
+        return self.ended and word.startswith(self._text[self._at : self._at + len(word) + 1])
 
     def peek(self) -> Reading[str]:
         """The next character, or "" at the end."""
@@ -40,6 +57,7 @@ class Scanner:
         return self._text[self._at : self._at + 1]
 
     def sees(self, word: str) -> Reading[bool]:
+        """Whether `word` comes next."""
         while (ahead := self._text[self._at : self._at + len(word)]) != word:
             if self.ended or not word.startswith(ahead):
                 return False
@@ -47,11 +65,13 @@ class Scanner:
         return True
 
     def takes(self, word: str) -> Reading[bool]:
+        """Take `word` if it comes next."""
         if found := (yield from self.sees(word)):
             self.take(len(word))
         return found
 
     def run(self, belongs: Callable[[str], bool]) -> Reading[str]:
+        """Take characters for as long as they belong."""
         characters = []
         while (character := (yield from self.peek())) and belongs(character):
             characters.append(self.take())

@@ -13,11 +13,15 @@ QUOTE = '<|"|>'
 
 
 class GemmaCalls(CallParser):
-    name, opener, closer = "gemma", "<|tool_call>", "<tool_call|>"
+    """Calls in Gemma's own notation, which the reader turns into JSON."""
+
+    name = "gemma"
+    opener = "<|tool_call>"
+    closer = "<tool_call|>"
 
     def _read_string(self) -> Reading[bool]:
         """Copy a string, in this style's quotes or in JSON's, if one comes next."""
-        scan = self._scan
+        scan = self.scan
         if (yield from scan.takes(QUOTE)):
             self._add('"')
             is_whole = yield from scan.until([QUOTE], lambda text: self._add(quoted(text)[1:-1]))
@@ -34,14 +38,14 @@ class GemmaCalls(CallParser):
 
     def _read_bare(self, ends: str) -> Reading[str]:
         pieces: list[str] = []
-        while (character := (yield from self._scan.peek())) and character not in ends:
-            if character == "<" and (yield from self._scan.sees(self.closer)):
+        while (character := (yield from self.scan.peek())) and character not in ends:
+            if character == "<" and (yield from self.scan.sees(self.closer)):
                 break
-            pieces.append(self._scan.take())
+            pieces.append(self.scan.take())
         return "".join(pieces)
 
     def _read_call(self) -> Reading[None]:
-        scan = self._scan
+        scan = self.scan
         scan.take(len(self.opener))
         yield from scan.skip()
         if not (yield from scan.takes("call:")):

@@ -1,25 +1,59 @@
-"""Hermes, Qwen 3 and QwQ: `<tool_call>{"name": "f", "arguments": {"k": 1}}</tool_call>`"""
+"""Hermes, Qwen 3 and QwQ: `<tool_call>{"name": "f", "arguments": {"k": 1}}</tool_call>`
+
+SmolLM2 writes a list of such objects in one block, and an empty list for no call.
+"""
 
 from prism.schemas import Schema
 from prism.text.calls.parser import CallParser
-from prism.text.grammars import Rules
-from prism.text.literals import Normaliser, decoded, normalised
+from prism.text.exact_json import decoded
+from prism.text.grammars import GAP, Rules
+from prism.text.literals import Normaliser, normalised
 from prism.text.scanner import BLANKS, Reading, Sink
+
+_SPACING = r"/[ \n]{1,5}/?"  # enough for an indented line, and too little for a model to pad for ever
 
 
 class JsonCalls(CallParser):
+    """Calls as JSON objects, alone or in a list."""
+
     name = "json"
+    _in_list = False
 
     def _read_call(self) -> Reading[None]:
-        self._scan.take(len(self.opener))
-        yield from self._read_object()
+        self.scan.take(len(self.opener))
+        yield from self._read_json()
+
+    def _read_json(self) -> Reading[None]:
+        """An object, a list up to the end of its first object, or an empty list."""
+        scan = self.scan
+        yield from scan.skip()
+        self._in_list = yield from scan.takes("[")
+        if not self._in_list or (yield from scan.skip()) != "]":
+            yield from self._read_object()
+            return
+        scan.take()
+        self._in_list = False
+        yield from scan.skip()
+        if (yield from scan.sees(self.closer)) or scan.ends_within(self.closer):
+            self._commit_no_call()
+
+    def _read_further_calls(self) -> Reading[bool]:
+        scan = self.scan
+        while not self.finished and (yield from scan.skip(BLANKS + ",")) == "{":
+            if not (yield from self._attempt(self._read_object())):
+                return False
+        if self._in_list and not self.finished:
+            is_closed = yield from scan.takes("]")
+            if not is_closed and self._cut and not (yield from scan.peek()):
+                self.between_calls = False  # more calls may have been coming
+        return True
 
     def _accepts(self, name: str) -> bool:
         return bool(name)
 
     def _copy_value(self, sink: Sink, normaliser: Normaliser) -> Reading[None]:
         """Up to the value's end, or to a closer that comes too soon."""
-        scan = self._scan
+        scan = self.scan
         while character := (yield from scan.peek()):
             if not normaliser.quote:
                 if not normaliser.closers and character in ",}":
@@ -36,7 +70,7 @@ class JsonCalls(CallParser):
         return "".join(pieces) + normaliser.finish()
 
     def _read_object(self) -> Reading[None]:
-        scan, early, closers = self._scan, "", "}"
+        scan, early, closers = self.scan, "", "}"
         yield from scan.skip()
         if not (yield from scan.takes("{")):
             return
@@ -76,9 +110,34 @@ class JsonCalls(CallParser):
         return normalised(value, close=not self._cut) if value.startswith("{") else ""
 
     @classmethod
-    def _object(cls, rules: Rules, name: str, key: str, parameters: Schema, gap: str = "") -> str:
-        return rf'/{gap}\{{"name": ?"{name}", ?"{key}": ?/ {rules.json(parameters)} /\}}{gap}/'
+    def _object(cls, rules: Rules, name: str, key: str, parameters: Schema) -> str:
+        """The grammar of a call's object, whose arguments are under `key`."""
+        start = rules.rule(rf'/\{{"name": ?"/ {rules.text(name)} /", ?"{key}": ?/', form="T{}")
+        return f'{start} {rules.json(parameters)} "}}"'
 
     @classmethod
     def body(cls, rules: Rules, name: str, parameters: Schema) -> str:
-        return cls._object(rules, name, "arguments", parameters, r"\n?")
+        """One object."""
+        return cls._object(rules, name, "arguments", parameters)
+
+    @classmethod
+    def _inside_block(cls, rules: Rules, bodies: str, *, optional: bool) -> str:
+        """The grammar of what a block holds. `optional` says that the reply need not make a call."""
+        return bodies
+
+    @classmethod
+    def grammar(cls, rules: Rules, bodies: str, *, prose: bool) -> str:
+        """Blocks, each with one of `bodies`."""
+        inside = rules.rule(f"{GAP} ({cls._inside_block(rules, bodies, optional=prose)}) {GAP}")
+        return super().grammar(rules, inside, prose=prose)
+
+
+class ListedCalls(JsonCalls):
+    """The JSON style where the prompt asks for a list. It reads the same, but its grammar allows lists too."""
+
+    @classmethod
+    def _inside_block(cls, rules: Rules, bodies: str, *, optional: bool) -> str:
+        items = f'{bodies} ("," {_SPACING} {bodies})* {_SPACING}'
+        if optional:
+            items = f"({items})?"
+        return f'{bodies} | "[" {_SPACING} {items} "]"'

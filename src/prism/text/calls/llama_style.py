@@ -7,27 +7,37 @@ from prism.text.scanner import BLANKS, Reading
 
 
 class LlamaCalls(JsonCalls):
-    name, opener, closer = "llama", "<|python_tag|>", ""
+    """Calls as bare JSON objects, with semicolons between them."""
+
+    name = "llama"
+    opener = "<|python_tag|>"
+    closer = ""
 
     def _accepts(self, name: str) -> bool:
         return name in self._functions  # any other JSON is an answer
 
     def _read_call(self) -> Reading[None]:
-        yield from self._scan.skip(BLANKS + ";" * bool(self.calls))
-        yield from self._scan.takes(self.opener)
+        yield from self.scan.skip(BLANKS + ";" if self.calls else BLANKS)
+        yield from self.scan.takes(self.opener)
         yield from self._read_object()
 
     def _read_reply(self) -> Reading[None]:
-        while (yield from self._attempt()) and not self.finished:
-            if (yield from self._scan.skip()) != ";":
+        while (yield from self._attempt(self._read_call())) and not self.finished:
+            if (yield from self.scan.skip()) != ";":
                 break
         if not self.finished:
-            yield from self._scan.until([], self._say)
+            yield from self.scan.until([], self._say)
 
     @classmethod
     def body(cls, rules: Rules, name: str, parameters: Schema) -> str:
+        """One object."""
         return cls._object(rules, name, "parameters", parameters)
 
     @classmethod
     def grammar(cls, rules: Rules, bodies: str, *, prose: bool) -> str:
-        return bodies + r" | /[^{ \t\r\n](?s:.*)/" * prose
+        """One call, or with `prose` a text that does not start as a call does."""
+        call = f"{rules.marker(cls.opener)}? {bodies}"
+        if not prose:
+            return call
+        text = rules.rule(rf"/[^{{ \t\r\n](?s:.*)/ & ~({rules.text(cls.opener)} /(?s:.*)/)", form="T{}")
+        return f"{call} | {text}"

@@ -10,40 +10,46 @@ from prism.schemas import Function, Schema
 from prism.text.grammars import GAP, Rules
 from prism.text.scanner import BLANKS, Reading, Scanner
 
+_STRAY = BLANKS + "}])>,;.'\"`"  # models leave such marks between a call and its closer, where they say nothing
+
 
 class CallParser(ABC):
-    """Sent text is never taken back. A call is reported once its name is whole, and until then it may yet be text."""
+    """Sent text is never taken back. A call is reported once its name is whole, and until then it may yet be text.
+
+    A block is the text from an opener to its closer. It usually holds one call, but may hold several, or none.
+    """
 
     name: ClassVar[str]
     opener: ClassVar[str] = "<tool_call>"
     closer: ClassVar[str] = "</tool_call>"
+    other_openers: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(
-        self, functions: Sequence[Function], *, single: bool = False, leading: bool = False, guided: bool = False
-    ) -> None:
-        """`single` ends the reply with its first call. With `leading`, no call can follow text.
-
-        `guided` says that calls follow this style's grammar.
-        """
+    def __init__(self, functions: Sequence[Function], *, single: bool = False, leading: bool = False) -> None:
+        """`single` ends the reply with its first call. With `leading`, no call can follow text."""
         self._functions = {function.name: function for function in functions}
-        self._single, self._leading, self._guided = single, leading, guided
+        self._single = single
+        self._leading = leading
+        self.openers = (self.opener, *self.other_openers)
         self.calls = 0
         self.between_calls = False  # the last thing read is a whole call
-        self._cut = self._committed = self._said = False
+        self._cut = False
+        self._committed = False  # the text of the current attempt is not content
+        self._said = False
         self._text: list[str] = []
         self._blanks: list[str] = []
         self._news: list[tuple[int, str | None, list[str]]] = []
-        self._scan = Scanner()
+        self.scan = Scanner()
         self._reader = self._read_reply()
 
     @property
     def finished(self) -> bool:
-        return self._single and self.between_calls
+        """Whether the one call that is allowed has been read."""
+        return self._single and self.between_calls and self.calls > 0
 
     def feed(self, text: str, *, last: bool = False, cut: bool = False) -> list[Event]:
-        """`cut` says that the token limit, and not the model, ended the output."""
+        """What the content and the calls gain. `cut` says that the token limit, and not the model, ended the output."""
         self._cut = cut
-        self._scan.feed(text, last=last)
+        self.scan.feed(text, last=last)
         next(self._reader, None)
         if last and not self.between_calls:
             self._text += self._blanks
@@ -51,22 +57,33 @@ class CallParser(ABC):
         for index, name, pieces in self._news:
             if arguments := "".join(pieces):
                 events.append(ToolCallDelta(index, arguments, name and f"call_{secrets.token_hex(12)}", name))
-        self._text, self._news = [], [(index, None, []) for index, _, _ in self._news[-1:]]
+        self._text = []
+        self._news = [(index, None, []) for index, _, _ in self._news[-1:]]
         return events
 
     def _say(self, text: str) -> None:
         """Content. Blanks next to a call are dropped, and one line feed stands for the calls between two texts."""
         if self.between_calls and (text := text.lstrip(BLANKS)):
-            self.between_calls, self._blanks = False, ["\n"] * self._said
+            self.between_calls = False
+            self._blanks = ["\n"] if self._said else []
         if body := text.rstrip(BLANKS):
             self._text += [*self._blanks, body]
-            self._blanks, self._said = [], True
+            self._blanks = []
+            self._said = True
         self._blanks.append(text[len(body) :])
 
     def _commit(self, name: str, arguments: str = "{") -> None:
+        """Report a new call."""
         self._news.append((self.calls, name, [arguments]))
-        self._scan.taken, self._blanks = None, []
-        self.calls, self._committed, self.between_calls = self.calls + 1, True, False
+        self.calls += 1
+        self._blanks = []
+        self._committed = True
+        self.between_calls = False
+
+    def _commit_no_call(self) -> None:
+        """The block says that there is nothing to call, so it is neither a call nor content."""
+        self._committed = True
+        self.between_calls = True
 
     def _add(self, arguments: str) -> None:
         self._news[-1][2].append(arguments)
@@ -77,37 +94,54 @@ class CallParser(ABC):
             self._add(arguments)
             self.between_calls = True
 
-    def _attempt(self) -> Reading[bool]:
+    def _attempt(self, call: Reading[None]) -> Reading[bool]:
         """Read a call. If there is none after all, what was read is content."""
-        taken: list[str] = []
-        self._scan.taken = taken
         self._committed = False
-        yield from self._read_call()
-        self._scan.taken = None
+        taken = yield from self.scan.recording(call)
         if not self._committed:
-            self._say("".join(taken))
+            self._say(taken)
         return self._committed
 
+    def _read_closer(self) -> Reading[bool]:
+        """Take the closer, if only stray marks come before it."""
+        scan = self.scan
+        stray = yield from scan.run(_STRAY.__contains__)
+        if (yield from scan.takes(self.closer)):
+            return True
+        if scan.ends_within(self.closer):
+            scan.take(len(self.closer))
+        elif not (yield from scan.sees(self.opener)):
+            self._say(stray)
+        return False
+
+    def read_block(self) -> Reading[bool]:
+        """Read on from an opener, and say whether that was a whole block."""
+        if not (yield from self._attempt(self._read_call())):
+            return False
+        if not (yield from self._read_further_calls()) or self.finished:
+            return False
+        return (yield from self._read_closer())
+
     def _read_reply(self) -> Reading[None]:
-        scan = self._scan
-        while not self.finished and (yield from scan.until([self.opener], self._say)):
+        while not self.finished and (yield from self.scan.until(self.openers, self._say)):
             if self._leading and self._said:
-                yield from scan.until([], self._say)
-            elif (yield from self._attempt()) and not self.finished:
-                rest: list[str] = []
-                if (yield from scan.until([self.closer, self.opener], rest.append)) == self.closer:
-                    scan.take(len(self.closer))
-                elif not self.closer.startswith("".join(rest).strip(BLANKS)):
-                    self._say("".join(rest))
+                yield from self.scan.until([], self._say)
+            else:
+                yield from self.read_block()
 
     @abstractmethod
     def _read_call(self) -> Reading[None]:
-        """From the opener up to the closer. Return without `_commit` if this is no call."""
+        """From the opener to the end of the first call. Return without `_commit` if this is no call."""
+
+    def _read_further_calls(self) -> Reading[bool]:
+        """The block's other calls, in a style that has any. False says that something else was found."""
+        yield from ()
+        return True
 
     @classmethod
     @abstractmethod
     def body(cls, rules: Rules, name: str, parameters: Schema) -> str:
-        """The grammar of one call, between its opener and its closer."""
+        """The grammar of one call of this tool, for `grammar`."""
 
     @classmethod
     def grammar(cls, rules: Rules, bodies: str, *, prose: bool) -> str:
