@@ -45,3 +45,10 @@ def test_fused_projections_with_biases_and_tied_embeddings(tmp_path):
         pieces = [model.tensors.pop(f"blk.0.attn_{name}.{part}") for name in "qkv"]
         model.tensors[f"blk.0.attn_qkv.{part}"] = np.concatenate(pieces)
     assert np.array_equal(last_logits(load(model.write(tmp_path / "fused.gguf")), tokens), apart)
+
+
+def test_an_adapter_is_not_taken_for_a_model(tmp_path):
+    model = Tiny()
+    model.metadata["general.type"] = "adapter"
+    with pytest.raises(ModelError, match="LoRA adapter"):
+        load(model.write(tmp_path / "model.gguf"))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from tests.support.tiny import CHATML, MARKERS, TOKENS
 
@@ -99,6 +99,35 @@ def _prediction_shapes(shapes):
     }
     norms = {f"mtp.{name}.weight": [96] for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
     return layer | norms | {"mtp.fc.weight": [96, 192]}
+
+
+def edit_json(path, **changes):
+    """Set keys of a JSON file, which need not exist yet."""
+    content = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps(content | changes))
+
+
+def edit_tensors(folder, changes):
+    """Set tensors of a checkpoint. None removes one."""
+    tensors = load_file(folder / "model.safetensors") | changes
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / "model.safetensors")
+
+
+def write_smallest(folder):
+    """A tied Qwen 2 of one narrow layer, whose conversion is small enough to keep."""
+    write_checkpoint(folder, "qwen2", num_hidden_layers=1, hidden_size=32, intermediate_size=32, head_dim=4)
+    edit_json(folder / "generation_config.json", temperature=0.25, eos_token_id=[5])
+    sizes = {72: 32, 100: 32, 24: 8}
+    tensors = {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        shape = [sizes.get(size, size) for size in tensor.shape]
+        if "q_proj" in name:
+            shape[0] = 24
+        if "o_proj" in name:
+            shape[1] = 24
+        tensors[name] = None if ".layers.1." in name else tensor[tuple(map(slice, shape))].copy()
+    edit_tensors(folder, tensors)
+    return folder
 
 
 def write_assistant(folder):

@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from prism.cli.terminal import loading
-from prism.errors import ModelError, RejectedInput
+from prism.errors import RejectedInput
 from prism.options import as_quant
 
 
@@ -41,6 +41,5 @@ def convert(
     if out.exists() and not force:
         raise RejectedInput(f"{out} exists; --force replaces it")
     with locate.naming(source), loading() as progress:
-        if not (folder := locate.source(source, cache_dir, progress, checkpoint=True)).is_dir():
-            raise ModelError("this is not a checkpoint folder")
+        folder = locate.checkpoint_folder(source, cache_dir, progress)
         convert.convert(folder, out, kind, progress)

@@ -16,5 +16,6 @@ def pull(model: str, *, cache_dir: str | None = None) -> None:
     from prism.weights.locate import locate, naming
 
     with naming(model), loading() as progress:
-        (path := locate(model, cache_dir, progress, hub="always")).stat()
+        path = locate(model, cache_dir, progress, hub="always", runnable=True)
+        path.stat()
     print(path)

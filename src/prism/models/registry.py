@@ -60,6 +60,8 @@ def describe(file: ModelFile) -> Model:
     architecture = file.value("general.architecture", str)
     if architecture not in ARCHITECTURES:
         raise ModelError(f"architecture {architecture[:80]!r} is not supported; Prism runs {', '.join(ARCHITECTURES)}")
+    if file.get("general.type", str) == "adapter":
+        raise ModelError("it is a LoRA adapter, not a model, and adapters are not supported")
     if not file.value(f"{architecture}.attention.causal", bool, True):
         raise ModelError("attention that is not causal is not supported")
     settings = Settings(file, architecture)

@@ -7,7 +7,7 @@ from gguf import TokenType
 
 from prism.errors import ModelError
 from prism.weights.file import ModelFile
-from prism.weights.vocabulary import END_TOKENS_KEY, SPLIT_RULES
+from prism.weights.vocabulary import END_TOKENS_KEY, SPLIT_RULES, SUPPRESSED_KEY
 
 # Files often declare only one of the tokens that end a turn.
 _END_SPELLINGS = {
@@ -26,7 +26,8 @@ _DECLARED_ENDS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _SENTENCE_PIECE_DEFAULTS = {"bos": (1, "<s>"), "eos": (2, "</s>")}
 
 
-def _listed(file: ModelFile, key: str, count: int) -> list[int]:
+def listed_tokens(file: ModelFile, key: str, count: int) -> list[int]:
+    """The ids under a metadata key, without any beyond the vocabulary."""
     ids = file.value(key, np.ndarray, np.array([], int)).tolist()
     return [int(index) for index in ids if index in range(count)]
 
@@ -56,14 +57,14 @@ class SpecialTokens:
         self.start = _declared(file, "bos", tokens)
         self.end = _declared(file, "eos", tokens)
         self.opening = [self.start] if self.start is not None and _adds_start(file) else []
-        self.suppressed = _listed(file, "tokenizer.ggml.suppress_tokens", len(tokens))
+        self.suppressed = listed_tokens(file, SUPPRESSED_KEY, len(tokens))
 
         declared = [self.end, *(_declared(file, name, tokens) for name in _DECLARED_ENDS)]
         ends = {index for index in declared if index is not None}
-        ends.update(_listed(file, END_TOKENS_KEY, len(tokens)))
+        ends.update(listed_tokens(file, END_TOKENS_KEY, len(tokens)))
 
         # A file may name an ordinary token, such as a newline, as its start or end. That one must stay text.
-        named = [tokens[index] for index in (self.start, *ends) if index is not None]
+        named = [tokens[index] for index in {self.start, *ends} if index is not None and types[index] != TokenType.BYTE]
         control = _END_SPELLINGS | _INFILL_SPELLINGS | set(filter(_BRACKETED.fullmatch, named))
         in_template = set(_TURN_MARKUP.findall(file.get("tokenizer.chat_template", str) or ""))
         self.types = list(types)

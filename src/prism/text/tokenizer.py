@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -13,9 +13,9 @@ from gguf import TokenType
 from prism.errors import ModelError, RejectedInput
 from prism.text import bpe
 from prism.text.markers import Markers
-from prism.text.special_tokens import SpecialTokens
+from prism.text.special_tokens import SpecialTokens, listed_tokens
 from prism.weights.file import ModelFile
-from prism.weights.vocabulary import NORMALIZER_KEY, SPACE, SPLIT_RULES
+from prism.weights.vocabulary import NORMALIZER_KEY, PREPEND_SCHEME_KEY, SPACE, SPLIT_RULES, STRIP_KEYS
 
 _KINDS = ("gpt2", "llama", "gemma4")
 _CHAT_MARKUP = re.compile(r"</?(think|tool_call|tool_response)>|<\|.*>|<.*\|>")
@@ -25,6 +25,7 @@ _READ_IN_REPLIES = re.compile(
 )
 _CONTROL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _ORDINARY = (TokenType.NORMAL, TokenType.BYTE)
+_WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 _MANY_ACCENTS = re.compile(r"[^\w\x00-\x7f]{256}")
 # Text that is only somewhat too long is tokenized whole, so that an error can give its exact count.
 _EXACT_COUNT_FACTOR = 3
@@ -134,6 +135,9 @@ class Tokenizer:
         self._byte_level = kind == "gpt2"
         self.adds_space = file.value("tokenizer.ggml.add_space_prefix", bool, kind == "llama") and not self._byte_level
         self._composes = file.get(NORMALIZER_KEY, str) == "NFC"
+        self._prepend_scheme = file.get(PREPEND_SCHEME_KEY, str)
+        self._strip_left = frozenset(listed_tokens(file, STRIP_KEYS["lstrip"], len(self.tokens)))
+        self._strip_right = frozenset(listed_tokens(file, STRIP_KEYS["rstrip"], len(self.tokens)))
         self._sort_tokens(file.get("tokenizer.chat_template", str) or "")
         vocabulary = {text: index for index, text in self._of_type(_ORDINARY)}
         self._encoder = _encoder(file, vocabulary, len(self.tokens))
@@ -164,22 +168,40 @@ class Tokenizer:
     def encode_marked(self, text: str, *, continuing: bool = False, limit: int | None = None) -> list[int]:
         """Like `encode`, but each marker that `Markers.escape` has not touched stands for its token."""
         output = _Output(limit)
-        for plain, marker in self.markers.split(text):
+        for plain, marker in self._split(text, self.markers, self.marker_ids):
             self._add_plain(self.markers.unescape(plain), output, continuing)
-            if marker:
-                output.add([self.marker_ids[marker]])
+            output.add(marker)
         return output.ids.tolist()
+
+    def _split(self, text: str, spellings: Markers, ids: dict[str, int]) -> Iterator[tuple[str, list[int]]]:
+        """Each stretch of plain text with the added token that follows it. The last stretch has none."""
+        previous: list[int] = []
+        for plain, spelling in spellings.split(text):
+            following = [ids[spelling]] if spelling else []
+            if self._strip_right.intersection(previous):
+                plain = plain.lstrip(_WHITE_SPACE)
+            if self._strip_left.intersection(following):
+                plain = plain.rstrip(_WHITE_SPACE)
+            yield plain, following
+            previous = following
+
+    def _needs_space(self, text: str, *, is_first: bool) -> bool:
+        """SentencePiece puts a space before every stretch of text. A Metaspace step is more sparing."""
+        if self._prepend_scheme is None:
+            return self.adds_space
+        if text.startswith((" ", SPACE)):
+            return False
+        return is_first or self._prepend_scheme == "always"
 
     def _add_plain(self, text: str, output: _Output, continuing: bool) -> None:
         if self._composes:  # the markers have been found by now, so this cannot make one
             text = _composed(text)
-        space = " " if self.adds_space and not continuing else ""
-        for plain, word in self._words.split(text):
-            if plain:
-                for chunk in self._encoder.chunks(space + plain):
-                    self._add_chunk(chunk, output)
-            if word:
-                output.add([self._word_ids[word]])
+        for plain, word in self._split(text, self._words, self._word_ids):
+            if plain and not continuing and self._needs_space(plain, is_first=not output.ids):
+                plain = " " + plain
+            for chunk in self._encoder.chunks(plain):
+                self._add_chunk(chunk, output)
+            output.add(word)
 
     def _add_chunk(self, chunk: str, output: _Output) -> None:
         # A chunk is this long only if it has no place to cut, and the library would have to take it all at once.

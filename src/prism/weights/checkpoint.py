@@ -1,35 +1,72 @@
-"""A Hugging Face checkpoint folder, and its tokenizer and sampling settings in GGUF's terms."""
+"""A Hugging Face checkpoint folder, and its settings in GGUF's terms."""
 
 import json
+import struct
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from gguf import GGUFWriter
 
 from prism.errors import ModelError
+from prism.kernels.operations import Vector
+from prism.weights import names
 from prism.weights.recipes import RECIPES
-from prism.weights.vocabulary import END_TOKENS_KEY, write_vocabulary
+from prism.weights.tokenizer_json import TokenizerJson
+from prism.weights.vocabulary import END_TOKENS_KEY, SUPPRESSED_KEY
 
-SETTINGS_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "model.safetensors.index.json",
-)
+
+@contextmanager
+def settings_checked() -> Iterator[None]:
+    """Turn the errors that ill-formed settings cause into a `ModelError`."""
+    try:
+        yield
+    except KeyError as error:
+        raise ModelError(f"the checkpoint's settings lack {error}") from None
+    except (TypeError, ValueError, ArithmeticError, AttributeError, IndexError, struct.error) as error:
+        raise ModelError(f"the checkpoint's settings are not valid: {error}") from None
+
+
+def _write_sampling(writer: GGUFWriter, generation: dict[str, Any]) -> None:
+    if generation.get("do_sample") is False:
+        generation = generation | {"temperature": 0.0}
+    for name, add in {
+        "temperature": writer.add_sampling_temp,
+        "top_k": writer.add_sampling_top_k,
+        "top_p": writer.add_sampling_top_p,
+        "min_p": writer.add_sampling_min_p,
+        "repetition_penalty": writer.add_sampling_penalty_repeat,
+    }.items():
+        if generation.get(name) is not None:
+            add(generation[name])
+    if generation.get("suppress_tokens"):
+        writer.add_array(SUPPRESSED_KEY, [int(index) for index in generation["suppress_tokens"]])
 
 
 class Checkpoint:
+    """A folder as transformers saves it. Construction needs only `config.json`, and refuses an unsupported one."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        names.refuse_adapter(self.files())
         outer = self._json("config.json", required=True)
         kind = str(outer.get("model_type")).removesuffix("_text")
         if kind not in RECIPES:
             raise ModelError(f"model type {kind!r} is not supported; Prism converts {', '.join(RECIPES)}")
         architecture, recipe = RECIPES[kind]
-        self.recipe = recipe(architecture, outer | (outer.get("text_config") or {}))
+        with settings_checked():
+            inner = outer.get("text_config") or {}
+            self.recipe = recipe(architecture, outer | inner)
+            stated = [config["tie_word_embeddings"] for config in (outer, inner) if "tie_word_embeddings" in config]
         self.config = self.recipe.config
+        # Transformers 4 left the key out of the file when it was true.
+        self.may_tie_embeddings = any(stated) or not stated
+
+    def files(self) -> list[str]:
+        """The names of the files in the folder, and in those directly below it."""
+        paths = [*self.folder.glob("*"), *self.folder.glob("*/*")]
+        return [str(path.relative_to(self.folder)) for path in paths if path.is_file()]
 
     def _json(self, name: str, *, required: bool = False) -> dict[str, Any]:
         path = self.folder / name
@@ -42,39 +79,57 @@ class Checkpoint:
         except (ValueError, TypeError) as error:
             raise ModelError(f"{name} is not a JSON object: {error}") from None
 
-    def weight_files(self) -> list[Path]:
-        shards = set(self._json("model.safetensors.index.json").get("weight_map", {}).values()) or {"model.safetensors"}
-        for name in shards:
-            if not (self.folder / name).is_file():
-                raise ModelError(f"{name} is missing")
-        return sorted(self.folder / name for name in shards)
+    def _text(self, name: str) -> str | None:
+        path = self.folder / name
+        return path.read_text("utf-8-sig") if path.exists() else None
 
-    def write_text(self, writer: GGUFWriter) -> None:
-        ids = write_vocabulary(writer, self._json("tokenizer.json", required=True), self.config["vocab_size"])
-        settings, generation = self._json("tokenizer_config.json"), self._json("generation_config.json")
+    def index(self) -> dict[str, str]:
+        """The file that the shard index gives for each tensor. It may be out of date."""
+        with settings_checked():
+            return {key: str(file) for key, file in self._json(names.INDEX_FILE).get("weight_map", {}).items()}
 
-        def declared(kind: str) -> list[int]:
-            token = settings.get(f"{kind}_token")
-            found = [ids.get(token["content"] if isinstance(token, dict) else token or "")]
-            for source in (generation, self.config):
-                value = source.get(f"{kind}_token_id")
-                found += value if isinstance(value, list) else [value]
-            return [index for index in dict.fromkeys(found) if index is not None and 0 <= index < len(ids)]
+    def weight_files(self, present: Collection[str]) -> list[str]:
+        """Which of the files that are `present` hold the tensors."""
+        return names.weight_files(present, set(self.index().values()))
 
-        if starts := declared("bos"):
+    def check_settings(self) -> None:
+        """Refuse all that conversion would refuse without looking at the tensors."""
+        with settings_checked():
+            self.write_metadata(GGUFWriter(None, self.recipe.architecture), predicts=False)
+
+    def write_metadata(self, writer: GGUFWriter, *, predicts: bool) -> Vector | None:
+        """Describe the architecture, the tokenizer and the sampling. Give the `rope_freqs` tensor if one is needed."""
+        divisors = self.recipe.write(writer, predicts=predicts)
+        settings = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
+        generation = self._json("generation_config.json")
+        tokenizer = TokenizerJson(self._json("tokenizer.json", required=True), settings, self.config["vocab_size"])
+        tokenizer.write(writer)
+        starts = [*tokenizer.opening(), *self._declared("bos", tokenizer, generation)]
+        if starts:
             writer.add_bos_token_id(starts[0])
-        if ends := declared("eos"):
+        if ends := self._declared("eos", tokenizer, generation):
             writer.add_eos_token_id(ends[0])
             writer.add_array(END_TOKENS_KEY, ends)
-        separate = self.folder / "chat_template.jinja"
-        if template := separate.read_text("utf-8-sig") if separate.exists() else settings.get("chat_template"):
-            writer.add_chat_template(template)
-        for name, add in {
-            "temperature": writer.add_sampling_temp,
-            "top_k": writer.add_sampling_top_k,
-            "top_p": writer.add_sampling_top_p,
-            "min_p": writer.add_sampling_min_p,
-            "repetition_penalty": writer.add_sampling_penalty_repeat,
-        }.items():
-            if generation.get(name) is not None:
-                add(generation[name])
+        self._write_templates(writer, settings)
+        _write_sampling(writer, generation)
+        return divisors
+
+    def _declared(self, kind: str, tokenizer: TokenizerJson, generation: dict[str, Any]) -> list[int]:
+        found = [tokenizer.named(kind)]
+        for source in (generation, self.config):
+            value = source.get(f"{kind}_token_id")
+            found += value if isinstance(value, list) else [value]
+        size = self.config["vocab_size"]
+        return [index for index in dict.fromkeys(found) if index is not None and 0 <= index < size]
+
+    def _write_templates(self, writer: GGUFWriter, settings: dict[str, Any]) -> None:
+        stated = settings.get("chat_template") or self._json("chat_template.json").get("chat_template")
+        if isinstance(stated, list):
+            templates = {entry["name"]: entry["template"] for entry in stated}
+        else:
+            templates = {"default": stated}
+        if default := self._text("chat_template.jinja"):  # files take the place of all that the settings hold
+            templates = {"default": default}
+        if for_tools := self._text("additional_chat_templates/tool_use.jinja"):
+            templates["tool_use"] = for_tools
+        writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items() if text])

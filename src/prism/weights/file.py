@@ -3,7 +3,6 @@
 import hashlib
 import math
 import os
-import re
 import stat
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -16,10 +15,9 @@ from prism.kernels.matrix import Blocks, Floats, Matrix
 from prism.kernels.operations import Vector
 from prism.weights.formats import decode_floats
 from prism.weights.header import Tensor, read_header
+from prism.weights.names import PART, parts_of
 
 T = TypeVar("T")
-
-PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.IGNORECASE)
 
 
 class ModelFile:
@@ -57,8 +55,7 @@ class ModelFile:
             raise ModelError(f"it is one of {count} parts, but is not named like NAME-00001-of-{count:05}.gguf")
         self.__exit__()
         self.tensors = {}
-        for number in range(count):
-            part = path.with_name(f"{match[1]}-{number + 1:05}-of-{count:05}{path.suffix}")
+        for number, part in enumerate(map(path.with_name, parts_of(path.name))):
             try:
                 metadata = self._open(part)
                 if (metadata.get("split.no"), metadata.get("split.count")) != (number, count):

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import struct
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ MAX_STRINGS = 1 << 21  # in all arrays together
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
+# The magic, the version, two counts and the key's length; then the key, the type of a string and a short length.
+_LEADING_ARCHITECTURE = re.compile(rb"GGUF.{28}general\.architecture\x08\0{3}(.)\0{7}", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -170,6 +173,16 @@ def _place(entries: list[_Entry], metadata: dict[str, Any], cursor: _Cursor) -> 
         if (end := start + offset + tensors[name].size) > cursor.size:
             raise ModelError(f"the file is cut short: tensor {name[:80]!r} ends at byte {end} of {cursor.size}")
     return tensors
+
+
+def leading_architecture(start: bytes) -> str | None:
+    """The architecture, if these first bytes of a file name it. Writers put that key first."""
+    key = _LEADING_ARCHITECTURE.match(start)
+    if not key:
+        return None
+    length = key[1][0]
+    name = start[key.end() : key.end() + length]
+    return name.decode(errors="replace") if len(name) == length else None
 
 
 def read_header(descriptor: int) -> Header:

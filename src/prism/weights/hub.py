@@ -1,73 +1,29 @@
-"""Pick a model's files in a Hugging Face repository, and download them to the hub's cache."""
+"""Get a model from a Hugging Face repository, or from the hub's cache."""
 
-import io
 import re
-from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import huggingface_hub
-import msgspec
 from huggingface_hub import errors
-from tqdm import tqdm
+from huggingface_hub.file_download import repo_folder_name
 
 from prism.errors import ModelError
-from prism.options import Quant
 from prism.replies import Progress, ProgressCallback
-from prism.weights.checkpoint import SETTINGS_FILES
-from prism.weights.file import PART
-from prism.weights.resume import fetch_blob
+from prism.storage import written_atomically
+from prism.weights.checkpoint import Checkpoint
+from prism.weights.header import leading_architecture
+from prism.weights.names import SETTINGS_FILES, choose_files, is_gguf
+from prism.weights.recipes import RECIPES
+from prism.weights.resume import Download
+from prism.weights.retry import asked_pause, retried
 
-_PREFERRED = ("Q1_0", "PQ2_0")  # a Bonsai repository's own packing
-_NOT_MODELS = re.compile(r"mmproj|dspark|draft|imatrix|(^|/)mtp-", re.IGNORECASE)
-
-
-def _of_quant(files: list[str], quant: str) -> list[str]:
-    stems = {name: part[1] if (part := PART.fullmatch(name)) else name[: -len(".gguf")] for name in files}
-    ending = [name for name in files if re.search(rf"(^|[-./_]){re.escape(quant)}$", stems[name], re.IGNORECASE)]
-    return ending or [name for name in files if re.search(rf"(^|[-./]){re.escape(quant)}[-./_]", name, re.IGNORECASE)]
+_LISTING_TIMEOUT = 20
 
 
-def choose_files(listing: Iterable[str], quant: str | None, *, checkpoint: bool = False) -> list[str]:
-    """One GGUF file or its parts, or else the files of a safetensors checkpoint."""
-    names = sorted(listing)
-    ggufs = [name for name in names if name.lower().endswith(".gguf") and not _NOT_MODELS.search(name)]
-    parts = {name: part for name in ggufs if (part := PART.fullmatch(name))}
-    models = [] if checkpoint else [name for name in ggufs if name not in parts or int(parts[name][2]) == 1]
-    shards = [name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name)]
-    if quant:
-        chosen = _of_quant(models, quant)
-    else:
-        chosen = next(filter(None, (_of_quant(models, name) for name in _PREFERRED)), models)
-    if len(chosen) == 1:
-        return [name for name in parts if parts[name][1] == parts[chosen[0]][1]] if chosen[0] in parts else chosen
-    if shards and "config.json" in names and (quant or "Q8_0").upper() in get_args(Quant):
-        return [name for name in names if name in SETTINGS_FILES] + shards
-    if models:
-        problem = "several files fit" if chosen else f"no file fits {quant}"
-        raise ModelError(f"{problem}; add :QUANT to choose one of {', '.join(chosen or models)}")
-    if shards:
-        raise ModelError(f"it has no GGUF file, and its checkpoint converts to {', '.join(get_args(Quant))} only")
-    raise ModelError(f"it holds no {'' if checkpoint else 'GGUF or '}safetensors model")
-
-
-def _reporter(name: str, progress: ProgressCallback) -> Any:
-    class Reporter(tqdm):  # type: ignore[misc, type-arg, unused-ignore]
-        def __init__(self, **options: Any) -> None:
-            super().__init__(total=options.get("total"), initial=options.get("initial", 0), file=io.StringIO())
-
-        def display(self, *_: object, **__: object) -> None:  # type: ignore[override, unused-ignore]
-            progress(Progress("download", name, int(self.n), int(self.total or 0)))
-
-    return Reporter
-
-
-def _numbered(progress: ProgressCallback, file: str, files: list[str]) -> ProgressCallback:
-    weights = [name for name in files if name.lower().endswith((".gguf", ".safetensors"))]
-    index = weights.index(file) + 1 if file in weights else 0
-    return lambda step: progress(msgspec.structs.replace(step, index=index, count=len(weights)))
+class HubUnavailable(ModelError):
+    """The hub did not list a repository's files, so a copy in the cache is the best that can be had."""
 
 
 def _reason(error: Exception) -> str:
@@ -78,57 +34,110 @@ def _reason(error: Exception) -> str:
     if isinstance(error, errors.RevisionNotFoundError):
         return "the repository has no such revision"
     if isinstance(error, errors.HfHubHTTPError):
-        return f"the hub answered with status {error.response.status_code}"
+        pause = asked_pause(error.response.headers)
+        advice = f"; try again in {pause:.0f} s" if pause else ""
+        return f"the hub answered with status {error.response.status_code}{advice}"
     detail = f"{type(error).__name__}: {str(error)[:200]}"
-    return f"it is not in the cache, and the hub cannot be reached or broke off ({detail})"
+    return f"it is not whole in the cache, and the hub cannot be reached or broke off ({detail})"
 
 
-@dataclass(frozen=True)
+def _refuse_architecture(start: bytes) -> None:
+    known = [architecture for architecture, _ in RECIPES.values()]
+    architecture = leading_architecture(start)
+    if architecture is not None and architecture not in known:
+        raise ModelError(f"architecture {architecture!r} is not supported; Prism runs {', '.join(known)}")
+
+
+def _stays_inside(name: str) -> bool:
+    return not {"", ".", ".."} & set(name.split("/"))
+
+
 class Repository:
-    name: str
-    revision: str | None
-    cache: Path | None
+    """A model on the hub. With `checkpoint`, GGUF files are passed over."""
 
-    def _fetch(self, file: str, progress: ProgressCallback) -> Path:
-        fetch_blob(self.name, file, self.revision, self.cache, progress)
-        bars = _reporter(file, progress)
-        return Path(
-            str(
-                huggingface_hub.hf_hub_download(
-                    self.name, file, revision=self.revision, cache_dir=self.cache, tqdm_class=bars
-                )
-            )
-        )
+    def __init__(
+        self, name: str, revision: str | None, quant: str | None, cache: Path | None, *, checkpoint: bool
+    ) -> None:
+        self._name = name
+        self._revision = revision or "main"
+        self._quant = quant
+        self._checkpoint = checkpoint
+        root = Path(cache or huggingface_hub.constants.HF_HUB_CACHE).expanduser().resolve()
+        self._folder = root / repo_folder_name(repo_id=name, repo_type="model")
+        if not _stays_inside(self._revision):
+            raise ModelError(f"{self._revision!r} is not the name of a revision")
+        self._reference = self._folder / "refs" / self._revision  # holds the commit that the revision stood for
 
-    def _cached(self, quant: str | None, checkpoint: bool) -> Path | None:
+    def cached(self) -> Path | None:
+        """The GGUF file or checkpoint folder, if the hub's cache holds the whole of it."""
         with suppress(OSError, ValueError, ModelError):
-            found = huggingface_hub.snapshot_download(
-                self.name, revision=self.revision, cache_dir=self.cache, local_files_only=True
-            )
-            folder = Path(str(found))
-            return _model_in(
-                folder,
-                choose_files((str(p.relative_to(folder)) for p in folder.rglob("*")), quant, checkpoint=checkpoint),
-            )
+            commit = self._reference.read_text().strip() if self._reference.exists() else self._revision
+            snapshot = self._folder / "snapshots" / commit
+            present = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()]
+            first = choose_files(present, self._quant, checkpoint=self._checkpoint)[0]
+            if is_gguf(first):
+                return snapshot / first
+            Checkpoint(snapshot).weight_files(present)
+            return snapshot
         return None
 
-    def download(self, quant: str | None, progress: ProgressCallback, *, checkpoint: bool, offline: bool) -> Path:
-        """The local GGUF file or checkpoint folder. Without the hub, what its cache already holds will do."""
-        problem = "it is not in the cache; get it with `prism pull`"
-        if not offline:
+    def download(self, progress: ProgressCallback, *, insist: bool, runnable: bool) -> Path:
+        """The GGUF file or checkpoint folder of the newest commit.
+
+        Without `insist`, the hub gets one try at listing the files. With `runnable`, a GGUF file of an unsupported
+        architecture is refused by its first bytes.
+        """
+        try:
+            info = retried(self._info) if insist else self._info()
+        except Exception as error:  # the hub's client lets through the errors of whichever HTTP library it uses
+            raise HubUnavailable(_reason(error)) from None
+        if not re.fullmatch(r"\w+", info.sha or ""):
+            raise ModelError("the hub did not say which commit it listed")
+        listing = [file.rfilename for file in info.siblings or [] if _stays_inside(file.rfilename)]
+        files = choose_files(listing, self._quant, checkpoint=self._checkpoint)
+        snapshot = self._folder / "snapshots" / info.sha
+        if is_gguf(files[0]):
+            self._fetch(files, snapshot, progress, runnable=runnable)
+            model: Path = snapshot / files[0]
+        else:
+            self._fetch_checkpoint(listing, snapshot, progress)
+            model = snapshot
+        self._note_commit(info.sha)  # only now, so that an interrupted update leaves the older commit in use
+        return model
+
+    def _info(self) -> Any:
+        revision = None if self._revision == "main" else self._revision
+        return huggingface_hub.model_info(self._name, revision=revision, timeout=_LISTING_TIMEOUT)
+
+    def _note_commit(self, commit: str) -> None:
+        if commit != self._revision:
+            with suppress(OSError):  # the cache may be read-only, and already hold every file
+                self._reference.parent.mkdir(parents=True, exist_ok=True)
+                with written_atomically(self._reference, 0o666) as temporary:
+                    temporary.write_text(commit)
+
+    def _fetch_checkpoint(self, listing: list[str], snapshot: Path, progress: ProgressCallback) -> None:
+        """The small files come first, since they show whether the weights would be of any use."""
+        self._fetch(["config.json"], snapshot, progress)
+        checkpoint = Checkpoint(snapshot)
+        self._fetch([name for name in SETTINGS_FILES if name in listing], snapshot, progress)
+        checkpoint.check_settings()
+        self._fetch(checkpoint.weight_files(listing), snapshot, progress)
+
+    def _fetch(self, files: list[str], snapshot: Path, progress: ProgressCallback, *, runnable: bool = False) -> None:
+        for number, name in enumerate(files, 1):
+            place = (0, 0) if name in SETTINGS_FILES else (number, len(files))
+
+            def report(done: int, total: int, name: str = name, place: tuple[int, int] = place) -> None:
+                progress(Progress("download", name, done, total, *place))
+
+            url = huggingface_hub.hf_hub_url(self._name, name, revision=snapshot.name)
+            download = Download(name, url, report, _refuse_architecture if runnable else None)
             try:
-                info = huggingface_hub.model_info(self.name, revision=self.revision, timeout=20)
-                files = choose_files((file.rfilename for file in info.siblings or []), quant, checkpoint=checkpoint)
-                paths = [self._fetch(file, _numbered(progress, file, files)) for file in files]
-                return _model_in(paths[0].parents[files[0].count("/")], files)
+                download.into(self._folder, snapshot)
             except ModelError:
                 raise
-            except Exception as error:  # the hub's client lets through the errors of whichever HTTP library it uses
-                problem = _reason(error)
-        if path := self._cached(quant, checkpoint):
-            return path
-        raise ModelError(problem)
-
-
-def _model_in(folder: Path, files: list[str]) -> Path:
-    return folder / files[0] if files[0].lower().endswith(".gguf") else folder
+            except Exception as error:
+                if isinstance(error, OSError) and error.errno:  # a full disk is no fault of the hub's
+                    raise
+                raise ModelError(_reason(error)) from None

@@ -12,30 +12,52 @@ from prism.weights.rope import write_rope
 
 Array = NDArray[Any]
 
+_UNSUPPORTED = (
+    *("quantization_config", "quantization", "compression_config"),
+    *("attn_logit_softcapping", "mlp_only_layers", "transformers_weights"),
+)
+
 
 class Recipe:
-    """Qwen 2 and 3, and what the others start from."""
+    """Qwen 2, and what the others start from."""
 
     defaults: ClassVar[dict[str, Any]] = {}  # what transformers assumes where `config.json` is silent
     activation = "silu"
     predicts = False  # whether a multi-token prediction block is kept
-    revision = 0  # raise it when this family's checkpoints should convert to other bytes
+    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")
+    layer_overrides: tuple[str, ...] = ()  # what `per_layer_config` may set
 
     def __init__(self, architecture: str, config: dict[str, Any]) -> None:
         self.architecture, self.config = architecture, self.defaults | config
         self.layers: int = self.config["num_hidden_layers"]
         self.heads: int = self.config["num_attention_heads"]
         self.head_size: int = self.config.get("head_dim") or self.config["hidden_size"] // self.heads
+        self._check_config()
+        self._check_layers()
+
+    def _check_config(self) -> None:
         activation = self.config.get("hidden_activation") or self.config.get("hidden_act") or self.activation
         if activation != self.activation:
             raise ModelError(f"hidden_act {activation!r} is not supported")
-        self._refuse("quantization_config", "attn_logit_softcapping", "mlp_only_layers")
+        for key in filter(self.config.get, _UNSUPPORTED):
+            raise ModelError(f"a checkpoint with {key} is not supported")
+        for name in self.config.get("architectures") or []:
+            _, has_task, task = name.rpartition("For")
+            if has_task and task not in ("CausalLM", "ConditionalGeneration"):
+                raise ModelError(f"it is a {name[:80]}, and only models that generate text are supported")
+        if self.config.get("is_causal") is False:
+            raise ModelError("attention that is not causal is not supported")
         if self.config.get("decoder_sparse_step", 1) != 1 or not self.config.get("norm_topk_prob", True):
             raise ModelError("experts need a decoder_sparse_step of 1 and norm_topk_prob, as GGUF can say nothing else")
 
-    def _refuse(self, *keys: str) -> None:
-        for key in filter(self.config.get, keys):
-            raise ModelError(f"a checkpoint with {key} is not supported")
+    def _check_layers(self) -> None:
+        for kind in self.config.get("layer_types") or []:
+            if kind not in self.layer_types:
+                raise ModelError(f"the layer type {kind!r} is not supported")
+        for overrides in (self.config.get("per_layer_config") or {}).values():
+            for key in overrides:
+                if key not in self.layer_overrides:
+                    raise ModelError(f"{key} in per_layer_config is not supported")
 
     def _rope(self) -> dict[str, Any]:
         config = self.config
@@ -43,7 +65,10 @@ class Recipe:
             "rope_theta": config.get("rope_theta", 10000.0),
             "partial_rotary_factor": config.get("partial_rotary_factor"),
         }
-        return older | dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+        rope = older | dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+        if original := config.get("original_max_position_embeddings"):  # in transformers, this place comes first
+            rope["original_max_position_embeddings"] = original
+        return rope
 
     def write(self, writer: GGUFWriter, *, predicts: bool) -> Array | None:
         """Write the architecture's metadata, and give the `rope_freqs` tensor if it needs one."""
@@ -68,8 +93,8 @@ class Recipe:
         writer.add_head_count_kv(config.get("num_key_value_heads") or self.heads)
         writer.add_key_length(self.head_size)
         writer.add_value_length(self.head_size)
-        if config.get("use_sliding_window") and config.get("sliding_window"):
-            writer.add_sliding_window(config["sliding_window"])
+        if config.get("use_sliding_window") and (window := config.get("sliding_window", 4096)):
+            writer.add_sliding_window(window)
         return write_rope(writer, self._rope(), self.head_size, config["max_position_embeddings"])
 
     def changed(self, name: str, tensor: Array) -> Array:
@@ -85,13 +110,18 @@ class Llama(Recipe):
         return tensor.reshape(-1, 2, self.head_size // 2, *tensor.shape[1:]).swapaxes(1, 2).reshape(tensor.shape)
 
 
+class Qwen3(Recipe):
+    defaults: ClassVar[dict[str, Any]] = {"head_dim": 128}
+
+
 class Qwen3Experts(Recipe):
     defaults: ClassVar[dict[str, Any]] = {"norm_topk_prob": False}
 
 
 class Qwen35(Recipe):
-    defaults: ClassVar[dict[str, Any]] = {"partial_rotary_factor": 0.25}
-    predicts, revision = True, 1
+    defaults: ClassVar[dict[str, Any]] = {"partial_rotary_factor": 0.25, "head_dim": 256}
+    predicts = True
+    layer_types = ("full_attention", "linear_attention")
 
     def _write_layers(self, writer: GGUFWriter) -> Array | None:
         config, size = self.config, self.config["linear_key_head_dim"]
@@ -144,7 +174,6 @@ class Gemma3(Recipe):
         "rope_theta": 1e6,
         "query_pre_attn_scalar": 256,
         "sliding_window": 4096,
-        "tie_word_embeddings": True,
     }
 
     @property
@@ -186,19 +215,38 @@ class Gemma3(Recipe):
 
 
 class Gemma4(Gemma3):
-    defaults: ClassVar[dict[str, Any]] = {"tie_word_embeddings": True}
+    defaults: ClassVar[dict[str, Any]] = {
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "hidden_size_per_layer_input": 256,
+        "sliding_window": 512,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+        },
+    }
+    layer_overrides = ("head_dim", "num_key_value_heads")  # the tensors' shapes check these for every layer
+
+    @property
+    def _slides(self) -> list[bool]:
+        return [*super()._slides[:-1], False]  # transformers lets the last layer see everything, whatever is listed
+
+    def _full_attention_overrides(self) -> dict[str, Any]:
+        config = self.config
+        if "per_layer_config" in config:
+            by_layer = {int(layer): own for layer, own in (config["per_layer_config"] or {}).items()}  # "05" is 5
+            return dict(by_layer.get(self._slides.index(False), {}))
+        keys = config.get("num_global_key_value_heads") if config.get("attention_k_eq_v") else None
+        return {"head_dim": config["global_head_dim"], "num_key_value_heads": keys}
 
     def _write_layers(self, writer: GGUFWriter) -> Array | None:
         config, slides = self.config, self._slides
         self._write_windows(writer)
-        overrides = (config.get("per_layer_config") or {}).get(str(slides.index(False)), {})
-        size = overrides.get("head_dim") or config.get("global_head_dim") or self.head_size
+        overrides = self._full_attention_overrides()
+        size = overrides.get("head_dim") or self.head_size
         keys = config["num_key_value_heads"]
-        stated = config.get("num_global_key_value_heads") if config.get("attention_k_eq_v") else None
-        global_keys, shared = (
-            overrides.get("num_key_value_heads") or stated or keys,
-            config.get("num_kv_shared_layers", 0),
-        )
+        global_keys = overrides.get("num_key_value_heads") or keys
+        shared = config.get("num_kv_shared_layers", 0)
         wide = [
             bool(config.get("use_double_wide_mlp")) and layer >= self.layers - shared for layer in range(self.layers)
         ]
@@ -226,7 +274,7 @@ class Gemma4Assistant(Gemma4):
 RECIPES: dict[str, tuple[str, type[Recipe]]] = {
     "llama": ("llama", Llama),
     "qwen2": ("qwen2", Recipe),
-    "qwen3": ("qwen3", Recipe),
+    "qwen3": ("qwen3", Qwen3),
     "qwen3_moe": ("qwen3moe", Qwen3Experts),
     "qwen3_5": ("qwen35", Qwen35),
     "qwen3_5_moe": ("qwen35moe", Qwen35),
