@@ -42,7 +42,7 @@ def describe(error: Exception) -> tuple[int, dict[str, str]]:
 @app.exception_handler(prism.PrismError)
 async def refuse(request: Request, error: Exception) -> JSONResponse:
     status, body = describe(error)
-    return JSONResponse(body, status)
+    return JSONResponse(body, status, {"retry-after": "1"} if status == 503 else None)
 
 
 @app.post("/chat")
@@ -60,11 +60,16 @@ async def opened(question: Question, request: Request) -> AsyncIterator[prism.St
 
 @app.post("/stream")
 async def stream(events: Annotated[prism.Stream, Depends(opened)]) -> StreamingResponse:
+    """The status is sent with the first line, so the first event is awaited here, where an error can still set it."""
+    first = await anext(events, None)
+
     async def lines() -> AsyncIterator[str]:
+        event = first
         try:
-            async for event in events:
+            while event is not None:
                 if isinstance(event, prism.TextDelta):
                     yield json.dumps({"text": event.text}) + "\n"
+                event = await anext(events, None)
         except prism.PrismError as error:
             yield json.dumps(describe(error)[1]) + "\n"
 

@@ -30,7 +30,16 @@ async def test_the_fastapi_service(slow, monkeypatch):
                 os.kill(app.state.supervisor.status().sessions[0].pid, signal.SIGKILL)
                 assert "error" in json.loads([line async for line in lines][-1])
             assert len((await client.post("/chat", json=question | {"max_tokens": 5})).json()["content"]) == 5
-            assert (await client.post("/chat", json={"messages": []})).status_code == 400
+            whole = await client.post("/stream", json=question | {"max_tokens": 5})
+            assert len("".join(json.loads(line)["text"] for line in whole.text.splitlines())) == 5
+            too_long = [{"role": "user", "content": "x" * 40_000}]
+            for route in ("/chat", "/stream"):
+                for mistake, words in [({"messages": []}, "from 1"), ({"messages": too_long}, "context holds")]:
+                    refused = await client.post(route, json=mistake)
+                    assert refused.status_code == 400 and words in refused.json()["error"]
+                with monkeypatch.context() as patch:
+                    patch.setattr("examples.fastapi_service.TIMEOUT", 0)
+                    assert (await client.post(route, json=question)).status_code == 504
     finally:
         server.should_exit = True
         await serving
