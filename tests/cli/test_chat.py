@@ -13,6 +13,7 @@ import pytest
 from tests.support.tiny import END_THINK, THINK, Tiny, scripted
 
 PRISM = str(Path(sys.executable).with_name("prism"))
+ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 
 
 def chat(*arguments, stdin=b"", **environment):
@@ -25,6 +26,40 @@ def test_one_answer_from_an_option_a_pipe_or_the_environment(tiny):
     assert re.fullmatch(rb"[a-z]{20}\n", expected.stdout) and b"tokens/s" in expected.stderr
     settings = {"PRISM_MODEL": str(tiny), "PRISM_SEED": "1", "PRISM_MAX_TOKENS": "20", "PRISM_SYSTEM": "S"}
     assert chat(stdin=b"\xef\xbb\xbf \r\n- two\r\nlines \r\n \t\r\n", **settings).stdout == expected.stdout
+
+
+def test_piped_text_goes_before_the_prompt(tiny):
+    def answer(*arguments, stdin=b""):
+        result = chat(tiny, "--seed", 1, "--max-tokens", 8, *arguments, stdin=stdin)
+        return result.stdout, re.search(rb"prompt of (\d+)", result.stderr)[1]
+
+    assert answer("--prompt", "Sum up.", stdin=b"Some notes\n") == answer("--prompt", "Some notes\n\nSum up.")
+
+
+@pytest.mark.parametrize("redirection", ["<&-", "0>/dev/null"])
+def test_a_prompt_needs_no_readable_stdin(tiny, redirection):
+    command = ["sh", "-c", f'"$@" {redirection}', "sh", PRISM, "chat", tiny, "--prompt", "Hi", "--max-tokens", "3"]
+    assert re.fullmatch(rb"[a-z]{3}\n", subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+def test_text_is_utf8_in_an_ascii_locale(terminal, tmp_path):
+    path = scripted([THINK, "é", END_THINK, "naïve ✓"]).write(tmp_path / "model.gguf")
+    result = chat(path, "--prompt", "é", "--seed", -1, "--max-tokens", -1, **ASCII_LOCALE)
+    assert result.stdout.decode() == "naïve ✓\n" and result.stderr.decode().startswith("é")
+    assert b"prompt of 21 " in result.stderr  # two bytes, where U+FFFD for each would be six
+    refused = chat(path, "--prompt", b"caf\xe9".decode(errors="surrogateescape"))
+    assert refused.returncode == 2 and b"UTF-8" in refused.stderr
+    child = terminal(path, **ASCII_LOCALE)
+    child.sendline("é")
+    child.expect("(?s)naïve ✓.*prompt of 21 ")
+
+
+def test_a_chat_template_from_a_file(tiny, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text("{% if messages %}\né{{ messages[0].content }}\n{% endif %}\n", "utf-8-sig", newline="\r\n")
+    assert b"prompt of 5 " in chat(tiny, "--prompt", "Hi", "--max-tokens", 1, "--chat-template", template).stderr
+    missing = chat(tiny, "--prompt", "Hi", "--chat-template", tmp_path / "absent")
+    assert missing.returncode == 2 and b"No such file" in missing.stderr
 
 
 def test_exit_statuses(tiny, slow, tmp_path):
@@ -48,7 +83,7 @@ def test_exit_statuses(tiny, slow, tmp_path):
 
 def test_a_closed_pipe_ends_it_quietly(tiny):
     command = [PRISM, "chat", tiny, "--prompt", "Hi"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.read(1)
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
@@ -58,8 +93,8 @@ def test_a_closed_pipe_ends_it_quietly(tiny):
 def terminal():
     spawned = []
 
-    def spawn(*arguments):
-        environment = os.environ | {"TERM": "xterm", "NO_COLOR": "1"}
+    def spawn(*arguments, **variables):
+        environment = os.environ | {"TERM": "xterm", "NO_COLOR": "1"} | variables
         spawned.append(pexpect.spawn(PRISM, ["chat", *map(str, arguments)], env=environment, encoding="utf-8"))
         spawned[-1].expect("commands.*> ")
         return spawned[-1]

@@ -65,7 +65,10 @@ def bench(
     json
         Write JSON.
     """
-    if resources.draft or resources.mtp_from or resources.speculation not in ("auto", "off"):
+    if resources.chat_template:
+        raise RejectedInput("--chat-template changes nothing here, since the prompt is random tokens")
+    asks_for_guesses = resources.draft or resources.mtp_from or resources.draft_tokens
+    if asks_for_guesses or resources.speculation not in ("auto", "off"):
         raise RejectedInput("guesses at random tokens say nothing of real text; measure speculation with `prism load`")
 
     async def measure() -> tuple[Info, list[tuple[float, ...]]]:

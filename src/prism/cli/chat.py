@@ -1,14 +1,17 @@
 """`prism chat`"""
 
+import errno
 import io
 import json
 import re
+import select
 import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
 import anyio
+import msgspec
 from anyio.from_thread import start_blocking_portal
 from cyclopts import Parameter
 
@@ -16,16 +19,30 @@ from prism.actors.protocol import MAX_REQUEST_BYTES
 from prism.cli.answer import show
 from prism.cli.conversation import Conversation
 from prism.cli.running import Resources, supervising
+from prism.cli.terminal import Text, note
 from prism.errors import RejectedInput
 from prism.options import CallOptions, Sampling, resolve
 
-Text = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
 Think = Annotated[list[str] | None, Parameter(consume_multiple=(0, 1))]
+_PATIENCE_SECONDS = 3
 
 
-def _piped_prompt() -> str:
+def _has_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def _piped_text() -> str:
+    if sys.stdin is None or _has_terminal():
+        return ""
+    ready, _, _ = select.select([sys.stdin], [], [], _PATIENCE_SECONDS)
+    if not ready:  # a parent may have left its own stdin open, with nothing to come
+        note("Waiting for text on stdin. If there is none, run this with < /dev/null.")
     try:
         text = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig").read(MAX_REQUEST_BYTES + 1)
+    except OSError as error:
+        if error.errno == errno.EBADF:  # nohup leaves a stdin that is open only for writing
+            return ""
+        raise RejectedInput(f"the input cannot be read: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise RejectedInput(f"the input is not UTF-8 text: {error.reason} at byte {error.start}") from None
     if len(text) > MAX_REQUEST_BYTES:  # checked before trimming, which could bring a cut text under the limit
@@ -52,7 +69,8 @@ def _read_schema(path: Path) -> object:
             data = file.read(MAX_REQUEST_BYTES + 1)
         if len(data) > MAX_REQUEST_BYTES:
             raise ValueError(f"it is over {MAX_REQUEST_BYTES} bytes")
-        schema = json.loads(data)  # from bytes, it takes a BOM and UTF-16 too
+        # From bytes, it takes a BOM and UTF-16 too. Fractions stay as written, since a float would round them.
+        schema = json.loads(data, parse_float=msgspec.Raw)
     except (OSError, ValueError, RecursionError) as error:
         raise RejectedInput(f"the schema {path} cannot be read as JSON: {error}") from None
     if not isinstance(schema, dict):
@@ -80,15 +98,15 @@ def chat(
     model
         A .gguf file, a checkpoint folder, or `org/name[@REVISION][:QUANT]` on the Hugging Face hub.
     prompt
-        The message to answer.
+        The message to answer. Piped text goes before it.
     system
         The system prompt.
     temperature
         0 is greedy. By default, the model's own.
     max_tokens
-        The most tokens in a reply.
+        The most tokens in a reply. -1 is no limit.
     seed
-        The same seed gives the same replies.
+        The same seed gives the same replies. -1 is a random one.
     timeout
         The most seconds for a reply.
     think
@@ -96,14 +114,18 @@ def chat(
     schema
         A file with a JSON Schema that every reply must follow.
     """
+    if seed == -1:
+        seed = None
+    if max_tokens == -1:
+        max_tokens = None
     options = CallOptions(temperature=temperature, max_tokens=max_tokens, timeout=timeout, think=_think(think))
     options["schema"] = schema and _read_schema(schema)
     resolve({**options, "seed": seed}, Sampling())  # a mistake should not have to wait for the model
-    if prompt is None and sys.stdin.isatty():
+    if prompt is None and _has_terminal():
         with start_blocking_portal() as portal, ExitStack() as stack:
             supervisor = stack.enter_context(portal.wrap_async_context_manager(supervising(model, resources, system)))
             return Conversation(portal, supervisor, stack, seed, options).run()
-    question = _piped_prompt() if prompt is None else prompt
+    question = "\n\n".join(part for part in (_piped_text(), prompt) if part)
     if not question.strip():
         raise RejectedInput("the prompt is empty")
 

@@ -105,7 +105,11 @@ class Conversation:
 
     def run(self) -> None:
         with suppress(ImportError):
-            import readline  # noqa: F401  (importing it gives `input` line editing)
+            import readline  # importing it gives `input` line editing
+
+            # In an ASCII locale it would take the bytes of other letters for editing keys.
+            for setting in ("convert-meta off", "input-meta on", "output-meta on"):
+                readline.parse_and_bind(f"set {setting}")
         info = self._supervisor.info
         note(f"{info.model}: {info.architecture} {info.quant}, {info.threads} threads. /help lists the commands.")
         while True:

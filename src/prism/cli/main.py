@@ -1,6 +1,7 @@
 """The entry point: it parses the command line, and turns errors into one line and an exit status."""
 
 import os
+import re
 import signal
 import sys
 from importlib import import_module
@@ -8,12 +9,13 @@ from importlib.metadata import version
 
 import cyclopts
 
-from prism.cli.terminal import complain
+from prism.cli.terminal import complain, use_utf8
 from prism.errors import DeadlineExceeded, ModelError, Overloaded, PrismError, RejectedInput, SessionFault
 
 COMMANDS = ("chat", "serve", "top", "load", "bench", "worker", "build_library", "pull", "convert", "info", "devices")
 BAD_INPUT = 2
 EXIT_STATUSES = {RejectedInput: BAD_INPUT, ModelError: 3, DeadlineExceeded: 4, SessionFault: 5, Overloaded: 6}
+_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://.*")
 
 
 def _app() -> cyclopts.App:
@@ -32,7 +34,15 @@ def _app() -> cyclopts.App:
     return app
 
 
+def _drop_service_link() -> None:
+    """For a Service named `prism`, Kubernetes sets PRISM_PORT=tcp://ADDRESS:PORT, which is not meant as --port."""
+    if _SERVICE_LINK.fullmatch(os.environ.get("PRISM_PORT", "")):
+        del os.environ["PRISM_PORT"]
+
+
 def main() -> int:
+    use_utf8()
+    _drop_service_link()
     try:
         return int(_app()(exit_on_error=False, print_error=False) or 0)
     except cyclopts.CycloptsError as error:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from cyclopts import Parameter
@@ -23,6 +24,9 @@ class Resources:
 
     memory: str | None = None
     """The budget for weights and caches, such as 6GiB."""
+
+    chat_template: Path | None = None
+    """A file with a jinja chat template, to use in place of the model's own."""
 
     quant: str | None = None
     """The type to convert a checkpoint to: BF16, Q8_0, Q4_0, Q1_0 or Q2_0."""

@@ -1,9 +1,12 @@
 """What commands show people: notes, errors and progress on stderr, with no control code that came from outside."""
 
+import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Annotated
 
+from cyclopts import Parameter, Token
 from rich import progress as bars
 from rich.console import Console, Group
 from rich.live import Live
@@ -15,6 +18,26 @@ _VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n"
 _VISIBLE |= dict.fromkeys(range(0x7F, 0xA0), 0xFFFD)
 
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def use_utf8() -> None:
+    """Read and write UTF-8 whatever the locale, since a model may say anything. A path's other bytes pass through."""
+    streams = [(sys.stdin, "replace"), (sys.stdout, "surrogateescape"), (sys.stderr, "backslashreplace")]
+    for stream, errors in streams:
+        if isinstance(stream, io.TextIOWrapper):  # a closed one is None
+            stream.reconfigure(encoding="utf-8", errors=errors)
+
+
+def _utf8_argument(_: object, tokens: Sequence[Token]) -> str:
+    """Python keeps the bytes that the locale cannot decode as surrogates."""
+    try:
+        return tokens[0].value.encode("utf-8", "surrogateescape").decode()
+    except UnicodeError:
+        raise ValueError("it is not UTF-8 text") from None
+
+
+Text = Annotated[str | None, Parameter(allow_leading_hyphen=True, converter=_utf8_argument)]
+"""An option whose value is free text."""
 
 
 def harmless(text: str) -> str:
