@@ -76,11 +76,11 @@ async def overhead(model: str = "1.7B:Q1_0", *, rounds: int = 40, tokens: int = 
     path, prompt = find_model(model), fresh_prompt(8)  # it stays cached, so the first token takes one pass
     with serving(path, *PLAIN) as server:
         async with prism.Supervisor(path, speculation="off") as supervisor, connect(server.url) as client:
-            unfiltered = dict.fromkeys(("temperature", "top_k", "top_p"))
+            unfiltered = {"temperature": 1, "top_k": 0, "top_p": 1}
             ways = {
                 "Python": lambda: in_process(supervisor, prompt, tokens),
                 "HTTP": lambda: over_http(client, prompt, tokens),
-                "HTTP, with OpenAI's sampling defaults": lambda: over_http(client, prompt, tokens, **unfiltered),
+                "HTTP, with no sampling filter": lambda: over_http(client, prompt, tokens, **unfiltered),
             }
             firsts, rates = {name: [] for name in ways}, {name: [] for name in ways}
             for _ in range(rounds):

@@ -71,6 +71,16 @@ def test_it_answers_while_loading_and_can_be_stopped_then(tiny, tmp_path):
         assert server.process.wait(10) == 0 and all(is_gone(child.pid) for child in family)
 
 
+def test_the_variables_of_a_kubernetes_service_are_not_options(tiny, tmp_path):
+    links = {"PRISM_PORT": "tcp://10.0.0.7:80", "PRISM_PORT_80_TCP": "tcp://10.0.0.7:80", "PRISM_SERVICE_PORT": "80"}
+    links |= {"PRISM_PORT_80_TCP_PORT": "80", "PRISM_RAY_PORT": "tcp://10.0.0.8:80", "PRISM_RAY_SERVICE_HOST": "h"}
+    with serving(tiny, "--uds", tmp_path / "s", PRISM_SPECIAL="false", **links):
+        transport = httpx.HTTPTransport(uds=str(tmp_path / "s"))
+        with httpx.Client(transport=transport, base_url="http://any") as client:
+            reply = client.post("/v1/completions", json={"model": "default", "prompt": "<|im_end|>", "max_tokens": 1})
+        assert reply.json()["usage"]["prompt_tokens"] == 10
+
+
 def test_mistakes_end_it_with_one_line(tiny, tmp_path):
     (kept := tmp_path / "file").write_text("not a socket")
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -78,6 +88,7 @@ def test_mistakes_end_it_with_one_line(tiny, tmp_path):
             ([tiny, "--host", "0.0.0.0"], 2, "needs --api-key"),
             ([tiny, "--port", 0, "--api-key", ""], 2, "empty"),
             ([tiny, "--port", 0, "--max-body", "big"], 2, "max_body"),
+            ([tiny, "--port", 0, "--body-memory", "1MiB"], 2, "twice max_body"),
             ([tiny, "--port", 0, "--replicas", 2], 2, "--ray"),
             ([tiny, "--port", taken.getsockname()[1]], 1, "in use"),
             ([tiny, "--uds", kept], 1, "in use"),

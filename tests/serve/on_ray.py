@@ -90,6 +90,23 @@ async def test_a_private_cluster_is_closed_to_others_and_leaves_nothing(tiny, tm
     assert not list(scratch.iterdir())
 
 
+async def test_a_template_control_tokens_and_keys_pass_through_ray(tiny, tmp_path):
+    (template := tmp_path / "template.jinja").write_text("{{ messages[0].content }}!")
+    (keys := tmp_path / "keys").write_text("k\nother\n")
+    with serving(tiny, "--ray", "local", "--chat-template", template, "--api-key-file", keys) as server:
+        async with client_of(server.url, headers=KEY) as client:
+            response_format = {"type": "json_object", "schema": {"const": 0.5}}
+            reply = (await client.post(CHAT, json=chat_body(response_format=response_format))).json()
+            assert (reply["usage"]["prompt_tokens"], reply["choices"][0]["message"]["content"]) == (3, "0.5")
+            reply = (await client.post("/v1/completions", json={"model": "default", "prompt": "<|im_end|>"})).json()
+            assert reply["usage"]["prompt_tokens"] == 1
+            assert (await client.post("/tokenize", json={"text": "<|im_end|>", "special": True})).json()[
+                "num_tokens"
+            ] == 1
+            assert all(session["replica"] for session in await until(client, lambda status: status["sessions"]))
+            assert (await client.get("/status", headers={"authorization": "Bearer other"})).json()["sessions"] == []
+
+
 def test_mistakes_end_it_with_one_line(tiny, tmp_path):
     for arguments, status, words in [
         ([tmp_path / "absent.gguf", "--ray", "local"], 3, "No such file"),

@@ -62,6 +62,27 @@ async def test_keys_guard_all_but_health_and_keep_prefixes_apart(supervisor):
         assert [await cached(*caller) for caller in callers * 2] == [0] * 6 + [20] * 6
 
 
+async def test_a_key_sees_only_its_own_sessions(supervisor):
+    async def ask(key, route="/status"):
+        return await client.get(route, headers={"authorization": f"Bearer {key}"})
+
+    async def tokens_seen_by(key):
+        return sorted(session["tokens"] for session in (await ask(key)).json()["sessions"])
+
+    await supervisor.complete("the host's own", max_tokens=1)
+    async with hosting(App(supervisor, api_keys=["one", "two", "idle"])) as client:
+        for key, salt, prompt in [("one", None, "a"), ("one", "x:private", "ab"), ("two", None, "abc")]:
+            body = {"prompt": prompt, "max_tokens": 1, "cache_salt": salt}
+            await client.post("/generate", json=body, headers={"authorization": f"Bearer {key}"})
+        assert [await tokens_seen_by(key) for key in ("one", "two", "idle")] == [[1, 2], [3], []]
+    async with hosting(App(supervisor, api_keys=["one"], admin_key="root")) as client:
+        assert await tokens_seen_by("root") == [1, 2, 3, 14]
+        shown = (await ask("root")).text
+        assert "salt" not in shown and "private" not in shown
+        assert [(await ask("one", route)).status_code for route in ("/status", "/metrics")] == [403, 403]
+        assert (await ask("root", "/metrics")).status_code == 200
+
+
 async def test_mounted_in_another_service_its_replies_match_its_openapi_document(supervisor):
     (outer := FastAPI()).mount("/llm", App(supervisor, served_model_name="org/name"))
     async with hosting(outer) as client:
@@ -85,6 +106,7 @@ def test_bad_settings_and_key_files(tiny, tmp_path):
         ({"api_keys": ["secret", 1]}, "list"),
         ({"api_keys": ["k"], "no_auth": True}, "together"),
         ({"cors_origins": ["example.com"]}, "https://"),
+        ({"admin_key": "secret"}, "needs API keys"),
         ({"timeout": 0}, "timeout"),
         ({"other": 1}, "other"),
     ]:

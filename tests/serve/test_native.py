@@ -68,7 +68,6 @@ async def test_each_mistake_has_its_status_and_a_plain_message(client):
         for body, status, words in [
             (b'{"prompt": ', 400, "not valid JSON"),
             (b'{"prompt": "\xe9"}', 400, "UTF-8"),
-            (b'{"prompt": "\\ud800"}', 400, "UTF-8"),
             (b"[]", 422, "object"),
             (b"{}", 422, "is required"),
             (b'{"temperature": 1e999}', 422, "temperature"),

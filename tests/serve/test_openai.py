@@ -12,7 +12,6 @@ from tests.support.tiny import END_THINK, THINK, scripted
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # text completions
 HI = [{"role": "user", "content": "Hi"}]
-UNFILTERED = {"temperature": 1, "top_k": 0, "top_p": 1}
 
 
 class Verdict(pydantic.BaseModel):
@@ -30,13 +29,13 @@ async def test_chat_matches_the_python_api_whole_and_streamed(supervisor, client
         assert card.id == "tiny" and await api.models.retrieve("tiny") == card
         greedy = (await supervisor.chat(HI, max_tokens=12, temperature=0)).content
         for fields, options in [
-            ({"seed": 5}, UNFILTERED | {"seed": 5}),
-            ({"seed": -1, "temperature": 4, "n": 1}, UNFILTERED | {"seed": 2**64 - 1, "temperature": 4}),
+            ({"seed": 5}, {"seed": 5}),
+            ({"seed": -2, "temperature": 4, "n": 1}, {"seed": 2**64 - 2, "temperature": 4}),
             ({"top_p": 0, "stop": None, "n": None, "user": "u", "logit_bias": {}, "tools": []}, {"temperature": 0}),
             ({"temperature": 0, "stop": greedy[-2:]}, {"temperature": 0, "stop": greedy[-2:]}),
             ({"temperature": 0, "frequency_penalty": 2}, {"temperature": 0, "frequency_penalty": 2}),
             ({"temperature": 0, "logit_bias": {"65": 100}}, {"temperature": 0, "logit_bias": {65: 100}}),
-            ({"seed": 1, "extra_body": {"top_k": 2}}, UNFILTERED | {"seed": 1, "top_k": 2}),
+            ({"seed": 1, "extra_body": {"top_k": 2}}, {"seed": 1, "top_k": 2}),
         ]:
             expected = await supervisor.chat(HI, max_tokens=12, **options)
             request = {"model": "tiny", "messages": HI, "max_tokens": 99, "max_completion_tokens": 12} | fields
@@ -170,18 +169,18 @@ async def test_errors_have_a_param_and_a_code(client):
             ({"n": 2}, "n", None),
             ({"temperature": -1}, "temperature", None),
             ({"presence_penalty": 3}, "presence_penalty", None),
-            ({"stop": list("abcde")}, "stop", None),
+            ({"stop": ["a"] * 65}, "stop", None),
             ({"top_logprobs": 2}, "top_logprobs", None),
             ({"logit_bias": {"x": 1}}, "logit_bias", None),
             ({"logit_bias": {"99999": 1}}, "logit_bias", None),
             ({"tool_choice": "required"}, "tool_choice", None),
-            ({"tools": [{"type": "function", "function": {"name": "a b"}}]}, "tools[0].function.name", None),
+            ({"tools": [{"type": "function", "function": {"name": "a b"}}]}, "tools", None),
             ({"think": True, "chat_template_kwargs": {"enable_thinking": False}}, "think", None),
             ({"chat_template_kwargs": {"other": [1]}}, "chat_template_kwargs", None),
             (schema({"type": "nothing"}), "response_format", None),
             (schema({"enum": ["x" * 300_000]}), "response_format", None),
-            (schema(None), "response_format", None),
-            ({"functions": [{"name": "f"}]}, "functions", "unsupported_parameter"),
+            ({"response_format": {"type": "json_schema"}}, "response_format", None),
+            ({"moderation": {"model": "m"}}, "moderation", "unsupported_parameter"),
             ({"modalities": ["audio"]}, "modalities", "unsupported_parameter"),
             ({"messages": []}, "messages", None),
             ({"messages": HI * 4097}, "messages", None),

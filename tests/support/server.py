@@ -44,8 +44,10 @@ class Server:
 
 
 @contextmanager
-def serving(model, *options, until="ready", **environment):
+def serving(model, *options, until="ready", open_files=None, **environment):
     command = [PRISM, "serve", str(model), "--log-json", *map(str, options)]
+    if open_files:
+        command = ["sh", "-c", f'ulimit -n {open_files} && exec "$@"', "sh", *command]
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(command, stderr=log, env=os.environ | {"PRISM_PORT": "0"} | environment) as process,

@@ -1,6 +1,5 @@
 """`prism load`"""
 
-import resource
 import signal
 import tempfile
 from contextlib import AsyncExitStack
@@ -20,8 +19,7 @@ from prism.load.files import save_comparison, save_report
 from prism.load.plan import Plan
 from prism.load.report import Report, read_report
 from prism.load.tester import LoadTest, is_url
-
-_DESCRIPTORS = 10_240  # the most that macOS allows
+from prism.serve.connections import allow_descriptors
 
 load = App(name="load", help="Find how many sessions a machine holds, and what a fault does to them.")
 
@@ -33,12 +31,6 @@ def _check_writable(folder: Path) -> None:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise RejectedInput(f"{folder} cannot be written to: {error.strerror}") from None
-
-
-def _allow_descriptors() -> None:
-    """A shell's usual 256 or 1,024 would be the limit that the test finds."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
 
 
 @load.default
@@ -74,7 +66,7 @@ def run(
             f"--{unused[0].replace('_', '-')} is for a model of the test's own, and cannot change a server"
         )
     _check_writable(folder := (out or Path(f"load-{datetime.now():%Y%m%d-%H%M%S}")).expanduser())
-    _allow_descriptors()
+    allow_descriptors()  # a shell's usual 256 or 1,024 would be the limit that the test finds
     status = 0
 
     async def stop_on_signal() -> None:

@@ -76,7 +76,6 @@ def _view(now: Overview, before: Overview, height: int | None) -> RenderableType
         before = now
     seconds = max(now.health.uptime_sec - before.health.uptime_sec, 1e-3)
     tokens, requests = now.generated_tokens - before.generated_tokens, now.requests - before.requests
-    busy = sum(session.state != "idle" for session in now.sessions)
     faults = ", ".join(f"{count} {cause}" for cause, count in now.faults.items() if count)
     uptime = timedelta(seconds=int(now.health.uptime_sec))
     lines = [
@@ -86,7 +85,7 @@ def _view(now: Overview, before: Overview, height: int | None) -> RenderableType
             f"{requests / seconds:.1f} requests/s   {now.requests:,} in all, {now.failed:,} failed"
         ),
         Text(
-            f"{busy} of {now.max_sessions} sessions busy   {now.queued} queued   "
+            f"{now.busy} of {now.max_sessions} sessions busy   {now.queued} queued   "
             f"memory {_size(now.memory_used)} of {_size(now.memory)}"
         ),
         Text(harmless(f"faults: {faults or 'none'}"), "red" if faults else ""),
@@ -116,7 +115,7 @@ def top(
     uds
         Reach it through this Unix socket.
     api_key
-        One of the server's keys.
+        One of the server's keys, whose sessions are shown. Its admin key shows all.
     api_key_file
         The server's key file. The first key is used.
     interval

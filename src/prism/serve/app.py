@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import anyio
+import msgspec
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -17,7 +18,7 @@ from prism.serve.backend import Backend
 from prism.serve.bodies import read_object, shaped
 from prism.serve.call import Call, sse
 from prism.serve.guard import Guard
-from prism.serve.openai.common import check_supported
+from prism.serve.openai.unsupported import check_supported
 from prism.serve.refusals import NO_RETRY, RETRY_SOON, NativeError, Refusal, refusal_for
 from prism.serve.route import Route
 from prism.serve.routes import ROUTE_NAMES, find
@@ -31,7 +32,7 @@ _LAST_WORDS_SECONDS = 1.0  # for an error to reach a client that has stopped rea
 class App:
     """Serves a supervisor that its owner enters and leaves. Until it has been entered, the status is `loading`.
 
-    `docs/http.md` explains the settings. A bad one raises `RejectedInput`.
+    `docs/serving.md` explains the settings. A bad one raises `RejectedInput`.
     """
 
     def __init__(self, supervisor: Backend, **settings: Any) -> None:
@@ -69,6 +70,7 @@ class App:
             elif call.ended:
                 status = 200
         finally:
+            self._service.capacity.release(call.id)
             metrics.in_flight -= counted
             seconds, name = time.perf_counter() - call.began, route.path if route else None
             if name and counted:
@@ -103,6 +105,7 @@ class App:
         self._guard.check_source(call.request)
         if route is None or route.needs != "nothing":
             call.tenant = self._guard.tenant(call.request)
+            call.is_admin = self._guard.is_admin(call.tenant)
         if route is None:
             raise Refusal(404, "there is no such route", code="not_found")
         if call.request.method not in (allowed := ["GET", "HEAD"] if route.method == "GET" else ["POST"]):
@@ -114,24 +117,36 @@ class App:
         return route
 
     async def _answer(self, call: Call, route: Route) -> None:
-        bodies: list[object] = []
-        if route.body:
-            body = await read_object(call.request, int(self._service.settings.max_body))
-            if route.path.startswith("/v1/"):
-                check_supported(body)
-            bodies.append(shaped(body, route.body))
-        async with anyio.create_task_group() as group:
+        if route.body is None:
+            await _run_handler(call, route)
+            return
+        body = await _read_body(call, route.body, openai=route.path.startswith("/v1/"))
+        with self._service.capacity.working():
+            await _run_handler(call, route, body)
 
-            async def stop_if_abandoned() -> None:
-                with suppress(Exception):  # behind Ray's proxy, the news can come as an error
-                    while (await call.request.receive())["type"] != "http.disconnect":
-                        pass
-                group.cancel_scope.cancel()
 
-            group.start_soon(stop_if_abandoned)
-            if (reply := await route.handler(call, *bodies)) is not None:
-                await call.respond(reply)
+async def _read_body(call: Call, kind: type, *, openai: bool) -> object:
+    """Only the fields that the route knows outlive this call."""
+    body = await read_object(call)
+    if openai:
+        check_supported(body, kind)
+    return shaped(body, kind)
+
+
+async def _run_handler(call: Call, route: Route, *body: object) -> None:
+    async with anyio.create_task_group() as group:
+
+        async def stop_if_abandoned() -> None:
+            with suppress(Exception):  # behind Ray's proxy, the news can come as an error
+                while (await call.request.receive())["type"] != "http.disconnect":
+                    pass
             group.cancel_scope.cancel()
+
+        group.start_soon(stop_if_abandoned)
+        if (reply := await route.handler(call, *body)) is not None:
+            reply = msgspec.json.encode(reply)  # the objects are far larger, and need not wait for a slow reader
+            await call.respond(reply)
+        group.cancel_scope.cancel()
 
 
 def _shutting_down() -> Refusal:
@@ -143,9 +158,9 @@ async def _refuse(call: Call, refusal: Refusal, *, openai: bool, lost: bool) -> 
     body: object = refusal.openai() if openai else NativeError(refusal.message)
     if lost and status == 404 and not openai:
         body = NativeError("not_found", refusal.message, ROUTE_NAMES)
-    with anyio.move_on_after(_LAST_WORDS_SECONDS):
+    with anyio.move_on_after(_LAST_WORDS_SECONDS), suppress(Refusal):  # a shorter `client_timeout` raises
         if not call.started:
             await call.respond(body, status, refusal.headers)
-        elif not call.ended:
+        elif call.is_stream and not call.ended:
             await call.write(sse(body, "" if openai else "error"), last=True)
     return status

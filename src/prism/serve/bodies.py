@@ -2,17 +2,25 @@
 
 import codecs
 import re
+from decimal import Decimal
 from typing import Any, TypeVar
 
+import anyio
 import msgspec
-from starlette.requests import Request
 
-from prism.serve.refusals import Refusal
+from prism.serve.call import Call
+from prism.serve.refusals import Refusal, server_full
 from prism.serve.settings import MAX_CONTAINERS, MAX_DEPTH
 
 T = TypeVar("T")
 
-_decoder = msgspec.json.Decoder(float_hook=float)  # so that 1e999 reaches the rule of its field
+_decoder = msgspec.json.Decoder(float_hook=Decimal)  # so that a schema keeps every digit, and 1e999 reaches its field
+_number_encoder = msgspec.json.Encoder(decimal_format="number")
+_verbatim_decoder = msgspec.json.Decoder(float_hook=msgspec.Raw)
+_VALUE_BYTES = 64  # about what Python needs for each item of a parsed list or object
+_HIGH_HALF = rb"\\u[dD][89abAB][0-9a-fA-F]{2}"
+_LOW_HALF = rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH_HALF, _LOW_HALF, _LOW_HALF, _HIGH_HALF, _LOW_HALF))
 _TYPES = {
     "int": "a whole number",
     "float": "a number",
@@ -35,34 +43,80 @@ def _has_too_many_containers(data: bytearray) -> bool:
     return count(b"".join(outside_strings)) > MAX_CONTAINERS
 
 
-async def read_object(request: Request, limit: int) -> dict[str, Any]:
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+def _hold(call: Call, size: int) -> None:
+    if not call.service.capacity.hold(call.id, size):
+        raise server_full()
+
+
+async def _receive(call: Call) -> bytearray:
+    headers, capacity = call.request.headers, call.service.capacity
+    if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise Refusal(415, "the content type must be application/json")
+    limit = int(call.service.settings.max_body)
     too_large = f"the body is over the limit of {limit} bytes"
-    if int(request.headers.get("content-length", 0)) > limit:
+    if int(headers.get("content-length", 0)) > limit:
         raise Refusal(413, too_large)
     data = bytearray()
-    async for piece in request.stream():
-        data += piece
-        if len(data) > limit:
-            raise Refusal(413, too_large)
+    with capacity.waiting_for_client(call.id) as wait:
+        async for piece in call.request.stream():
+            data += piece
+            if len(data) > limit:
+                raise Refusal(413, too_large)
+            _hold(call, len(data))
+            wait.deadline = anyio.current_time() + capacity.client_timeout
+    return data
+
+
+def _without_lone_surrogates(data: bytearray) -> bytes:
+    """JSON with U+FFFD for each escape of half an emoji, which the decoder would refuse."""
+    unambiguous = data.replace(rb"\\", rb"\u005c")  # now every backslash starts an escape
+    return _LONE_SURROGATE.sub(rb"\\ufffd", unambiguous)
+
+
+def _too_deep() -> Refusal:
+    return Refusal(400, f"the body is nested more than {MAX_DEPTH} deep")
+
+
+def _parse(data: bytearray) -> dict[str, Any]:
     if _has_too_many_containers(data):
         raise Refusal(400, f"the body has more than {MAX_CONTAINERS} lists and objects")
-    too_deep = f"the body is nested more than {MAX_DEPTH} deep"
     try:
-        body = _decoder.decode(data.removeprefix(codecs.BOM_UTF8))
+        body = _decoder.decode(_without_lone_surrogates(data).removeprefix(codecs.BOM_UTF8))
     except RecursionError:
-        raise Refusal(400, too_deep) from None
+        raise _too_deep() from None
+    except ArithmeticError:
+        raise Refusal(400, "the body has a number whose exponent is out of range") from None
     except ValueError:
         raise Refusal(400, "the body is not valid JSON in UTF-8") from None
     if not isinstance(body, dict):
         raise Refusal(422, "the body must be a JSON object")
+    return body
+
+
+def _count_values(body: dict[str, Any]) -> int:
+    """The items of all its lists and objects. A body that is nested too deep is refused."""
+    count = 0
     level: list[Any] = [body]
     for _ in range(MAX_DEPTH):
+        count += sum(map(len, level))
         children = (parent.values() if type(parent) is dict else parent for parent in level)
-        if not (level := [child for group in children for child in group if type(child) in (dict, list)]):
-            return body
-    raise Refusal(400, too_deep)
+        level = [child for group in children for child in group if type(child) in (dict, list)]
+        if not level:
+            return count
+    raise _too_deep()
+
+
+async def read_object(call: Call) -> dict[str, Any]:
+    """The request's JSON object. Its memory counts against the server's until the request ends."""
+    data = await _receive(call)
+    body = _parse(data)
+    _hold(call, len(data) + _VALUE_BYTES * _count_values(body))
+    return body
+
+
+def with_exact_numbers(value: object) -> Any:
+    """A part of a body as plain data, whose fractions are written into JSON again with all of their digits."""
+    return _verbatim_decoder.decode(_number_encoder.encode(value))
 
 
 def _plain(problem: str) -> str:
@@ -86,5 +140,5 @@ def shaped(body: dict[str, Any], kind: type[T]) -> T:
         if missing := re.fullmatch(r"Object missing required field `(.*)`", problem):
             field = f"{field}.{missing[1]}".lstrip(".")
             raise Refusal(422, f"{field} is required", field) from None
-        sent = f", not {body[field]!r:.40}" if type(body.get(field)) in (int, float) else ""
+        sent = f", not {str(body[field]).lower():.40}" if type(body.get(field)) in (int, Decimal) else ""
         raise Refusal(422, f"{field} {_plain(problem)}{sent}", field) from None

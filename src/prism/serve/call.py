@@ -9,7 +9,7 @@ from typing import TypeAlias, TypeVar
 import anyio
 import msgspec
 from starlette.requests import Request
-from starlette.types import Send
+from starlette.types import Message, Send
 
 from prism.errors import SessionFault
 from prism.replies import Event, Reply
@@ -21,6 +21,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 Listener: TypeAlias = Callable[[Event, Events], Awaitable[None]]
 
+_PIECE_BYTES = 64 << 10
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -39,13 +40,23 @@ def sse(data: object, name: str = "") -> bytes:
 
 class Call:
     def __init__(self, service: Service, request: Request, send: Send) -> None:
-        self.service, self.backend, self.request, self._send = service, service.backend, request, send
+        self.service, self.backend, self.request = service, service.backend, request
+        self._send_to_client = send
         self.id, self.began = secrets.token_hex(12), time.perf_counter()
         self.tenant = ""
-        self.started = self.ended = False
+        self.is_admin = False
+        self.started = self.is_stream = self.ended = False
 
     def salt(self, chosen: str | None) -> str:
         return self.tenant if chosen is None else f"{self.tenant}:{chosen}"
+
+    def owns(self, salt: str | None) -> bool:
+        """Whether `salt` was made for this caller's key."""
+        return salt is not None and salt.partition(":")[0] == self.tenant
+
+    async def _send(self, message: Message) -> None:
+        with self.service.capacity.waiting_for_client(self.id):
+            await self._send_to_client(message)
 
     async def _start(self, status: int, headers: Mapping[str, str]) -> None:
         self.started = True
@@ -55,13 +66,19 @@ class Call:
     async def respond(self, body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> None:
         """The whole response: bytes, or anything else as JSON."""
         data = body if isinstance(body, bytes) else msgspec.json.encode(body)
+        self.service.capacity.hold(self.id, len(data))  # the work is done, so it is sent even if it does not fit
         usual = {"content-type": "application/json", "x-content-type-options": "nosniff"}
         await self._start(status, {**usual, "content-length": str(len(data)), **(headers or {})})
-        await self.write(data, last=True)
+        # In pieces, so that a reply that nobody reads stays in this request, which is counted and can be ended.
+        starts = range(0, len(data), _PIECE_BYTES)
+        for start in starts[:-1]:
+            await self.write(data[start : start + _PIECE_BYTES])
+        await self.write(data[starts[-1] :], last=True)
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
         """Headers wait for a stream's first event, so whatever goes wrong before it is a plain HTTP error."""
         if not self.started:
+            self.is_stream = True
             await self._start(200, _STREAM_HEADERS)
         self.ended = last
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})

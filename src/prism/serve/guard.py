@@ -28,6 +28,9 @@ class Guard:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._keys = [_digest(key) for key in settings.api_keys]  # of one length, so comparing them tells nothing
+        self._admin = None if settings.admin_key is None else _digest(settings.admin_key)
+        if self._admin:
+            self._keys.append(self._admin)
 
     def check_source(self, request: Request) -> None:
         """Refuse what a web page could send from a visitor's browser, by DNS rebinding or across sites."""
@@ -53,3 +56,7 @@ class Guard:
             message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
             raise Refusal(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
         return given
+
+    def is_admin(self, tenant: str) -> bool:
+        """Whether this caller may see everybody's sessions. A server without keys has only one caller."""
+        return not self._keys or tenant == self._admin

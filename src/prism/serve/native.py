@@ -12,7 +12,7 @@ from prism.serve.backend import Events
 from prism.serve.call import Call, sse
 from prism.serve.fields import HOTTEST, Natural, Salt, Temperature, check_batch, check_single, clamped
 from prism.serve.refusals import Refusal
-from prism.serve.service import DEFAULT_MODEL
+from prism.serve.service import DEFAULT_MODEL, Service
 
 _FIXED_SEED = 42  # the format says that replies repeat when no seed is given
 
@@ -38,11 +38,13 @@ async def models(call: Call) -> Models:
 
 class TokenizeRequest(msgspec.Struct):
     text: str
+    special: bool = False
     model_id: str | None = None
 
 
 class BatchTokenizeRequest(msgspec.Struct):
     texts: list[str]
+    special: bool = False
 
 
 class Tokenized(msgspec.Struct):
@@ -57,14 +59,14 @@ class BatchTokenized(msgspec.Struct):
 async def tokenize(call: Call, body: TokenizeRequest) -> Tokenized:
     """The ids of a text, with no opening token."""
     call.service.check_model(body.model_id)
-    ids = await call.backend.tokenize(body.text)
+    ids = await call.backend.tokenize(body.text, special=body.special)
     return Tokenized(ids, len(ids))
 
 
 async def batch_tokenize(call: Call, body: BatchTokenizeRequest) -> BatchTokenized:
     """The ids of several texts."""
     check_batch("texts", len(body.texts))
-    return BatchTokenized([await tokenize(call, TokenizeRequest(text)) for text in body.texts])
+    return BatchTokenized([await tokenize(call, TokenizeRequest(text, body.special)) for text in body.texts])
 
 
 class _Generation(msgspec.Struct, kw_only=True):
@@ -75,9 +77,10 @@ class _Generation(msgspec.Struct, kw_only=True):
     top_p: float = 0.9
     seed: Annotated[Natural, Meta(extra_json_schema={"maximum": 2**64 - 1})] | None = None
     n: int = 1
+    special: bool = False
     cache_salt: Salt | None = None
 
-    def options(self) -> CallOptions:
+    def options(self, service: Service) -> CallOptions:
         check_single(self.n)
         if (seed := _FIXED_SEED if self.seed is None else self.seed) >= 2**64:
             raise Refusal(422, "seed must be a whole number below 2**64")
@@ -94,6 +97,7 @@ class _Generation(msgspec.Struct, kw_only=True):
             min_p=0,
             repeat_penalty=1,
             seed=seed,
+            special=service.parses_control_tokens(self.special, default=False),
         )
 
 
@@ -118,11 +122,13 @@ class BatchGenerated(msgspec.Struct):
 
 async def _generate(call: Call, prompt: str, body: _Generation) -> Generated:
     backend = call.backend
-    reply = await call.generate(
-        backend.stream_complete(prompt, cache_salt=call.salt(body.cache_salt), **body.options())
-    )
+    options = body.options(call.service)
+    reply = await call.generate(backend.stream_complete(prompt, cache_salt=call.salt(body.cache_salt), **options))
     # Only now is the prompt known to be short, so that it cannot hold up the one actor that tokenizes for everybody.
-    ids = [*backend.info.opening_tokens, *await backend.tokenize(prompt), *reply.token_ids]
+    ids = await backend.tokenize(prompt, special=body.special)
+    if len(ids) < reply.stats.prompt_tokens:  # the prompt did not spell out its own opening token
+        ids = backend.info.opening_tokens + ids
+    ids += reply.token_ids
     return Generated(ids, reply.content, len(reply.token_ids))
 
 
@@ -156,7 +162,7 @@ async def stream_generate(call: Call, body: GenerateRequest) -> None:
             if data := data if decoder.getstate()[0] else data + released():
                 await call.write(data)
 
-    options = body.options() | {"tokens": True}
+    options = body.options(call.service) | {"tokens": True}
     stream = call.backend.stream_complete(body.prompt, cache_salt=call.salt(body.cache_salt), **options)
     reply = await call.generate(stream, pass_on)
     done = sse({"num_generated": len(reply.token_ids)}, "done")

@@ -20,7 +20,7 @@ _EXAMPLES = {
 def _statuses(route: Route) -> list[int]:
     if route.needs == "nothing":
         return [403, 503]
-    with_body = [400, 413, 415, 500, 504] + [422] * (not route.path.startswith("/v1/"))
+    with_body = [400, 408, 413, 415, 500, 504] + [422] * (not route.path.startswith("/v1/"))
     return sorted([401, 403] + [404, 503] * (route.needs == "model") + with_body * (route.body is not None))
 
 

@@ -15,7 +15,23 @@ class Health(msgspec.Struct):
     uptime_sec: float
 
 
-class SessionRow(SessionStatus, frozen=True, kw_only=True):
+class ReplicaSession(SessionStatus, frozen=True, kw_only=True):
+    """A session on Ray."""
+
+    replica: str
+
+
+class SessionRow(msgspec.Struct, frozen=True, kw_only=True):
+    """What a client may know of a session. Its salt is left out, and `fault` is only the kind of fault."""
+
+    id: int
+    state: str
+    pooled: bool
+    pid: int
+    tokens: int
+    generated_tokens: int
+    memory: int
+    fault: str | None
     replica: str | None = None
 
 
@@ -27,6 +43,7 @@ class Overview(msgspec.Struct, kw_only=True):
     max_sessions: int
     memory: int
     memory_used: int
+    busy: int
     queued: int
     requests: int
     failed: int

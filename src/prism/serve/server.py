@@ -4,6 +4,8 @@ import signal
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
 
 import anyio
 import uvicorn
@@ -11,9 +13,8 @@ import uvicorn
 from prism.actors.log import log
 from prism.errors import PrismError
 from prism.serve.app import App
+from prism.serve.connections import KEEP_ALIVE_SECONDS, Connection
 from prism.serve.listening import url_of
-
-_KEEP_ALIVE_SECONDS = 75  # longer than clients and balancers keep an idle connection, so that they close it first
 
 
 class _Uvicorn(uvicorn.Server):
@@ -27,18 +28,22 @@ async def run(
     listener: socket.socket,
     drain_secs: float,
     on_loaded: Callable[[], None],
+    *,
+    max_connections: int,
+    client_timeout: float,
 ) -> int:
     """Serve until SIGTERM or SIGINT, and give that signal. A second one cuts the drain short."""
+    protocol: Any = partial(Connection, limit=max_connections, client_timeout=client_timeout)
     config = uvicorn.Config(
         app,
-        http="h11",  # httptools would take a header of any size
+        http=protocol,  # on h11, since httptools would take a header of any size
         ws="none",
         lifespan="off",
         log_config=None,
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
     server, drained, loading = _Uvicorn(config), anyio.Event(), anyio.CancelScope()
     received: list[int] = []

@@ -9,6 +9,7 @@ from pathlib import PurePath
 from prism.errors import PrismError
 from prism.replies import Status
 from prism.serve.backend import Backend, Distant
+from prism.serve.capacity import Capacity
 from prism.serve.metrics import Metrics
 from prism.serve.refusals import Refusal
 from prism.serve.settings import Settings
@@ -21,6 +22,7 @@ class Service:
     def __init__(self, backend: Backend, settings: Settings) -> None:
         self.backend, self.settings = backend, settings
         self.metrics = Metrics(self.status)
+        self.capacity = Capacity(settings)
         self.created = int(time.time())
 
     def status(self) -> Status | None:
@@ -49,6 +51,14 @@ class Service:
         elif model.startswith((".", "/", "~")) or os.path.isdir(model):  # noqa: PTH112
             model = PurePath(os.path.abspath(model)).name  # noqa: PTH100  (a link keeps its own name)
         return self.settings.served_model_name or model
+
+    def parses_control_tokens(self, asked: bool | None, *, default: bool) -> bool:
+        """Whether a raw prompt's spellings of control tokens are those tokens. A request cannot overrule the server."""
+        if asked and not self.settings.special:
+            raise Refusal(400, "special cannot be true: this server reads prompts only as plain text", "special")
+        if asked is None:
+            return default and self.settings.special
+        return asked
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, DEFAULT_MODEL, self.model_name):

@@ -8,11 +8,12 @@ import msgspec
 from msgspec import Meta
 
 from prism.errors import RejectedInput
-from prism.options import parse_size
+from prism.options import Positive, parse_size
 
 MAX_DEPTH = 100
 MAX_CONTAINERS = 100_000  # a million empty lists would hold up every stream for a second
 MAX_BATCH = 128
+_USUAL_BODY_MEMORY = 64 << 20
 _MAX_KEY_FILE = 1 << 20
 _KEY = re.compile(r"[!-~]+")  # what a header can carry
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+")
@@ -24,33 +25,58 @@ def _check_key(key: str, place: str = "") -> str:
     return key
 
 
+def _size(name: str, size: int | str) -> int:
+    try:
+        return parse_size(size)
+    except RejectedInput as error:
+        raise RejectedInput(str(error).replace("memory", name, 1)) from None
+
+
 class Settings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
-    """`docs/http.md` explains each."""
+    """`docs/serving.md` explains each."""
 
     served_model_name: Annotated[str, Meta(min_length=1)] | None = None
     api_keys: Any = []  # checked below, by a message that does not quote it
+    admin_key: Any = None  # likewise
     no_auth: bool = False
     allowed_hosts: list[str] = []
     cors_origins: list[str] = []
     timeout: Annotated[float, Meta(gt=0, le=1e9)] = 600.0
+    client_timeout: Annotated[float, Meta(gt=0, le=1e9)] = 30.0
     max_body: int | str = "4MiB"
+    body_memory: int | str | None = None
+    max_requests: Positive | None = None
+    special: bool = True
 
     def __post_init__(self) -> None:
-        try:
-            self.max_body = parse_size(self.max_body)
-        except RejectedInput as error:
-            raise RejectedInput(str(error).replace("memory", "max_body", 1)) from None
+        self._resolve_sizes()
+        self._check_keys()
+        self.allowed_hosts = [host.lower() for host in self.allowed_hosts]
+        self.cors_origins = [origin.lower().rstrip("/") for origin in self.cors_origins]
+        for origin in self.cors_origins:
+            if not _ORIGIN.fullmatch(origin):
+                raise RejectedInput(f"an origin is written as https://example.com, not as {origin!r:.60}")
+
+    def _resolve_sizes(self) -> None:
+        self.max_body = _size("max_body", self.max_body)
+        if self.body_memory is None:
+            self.body_memory = max(_USUAL_BODY_MEMORY, 4 * self.max_body)
+            return
+        self.body_memory = _size("body_memory", self.body_memory)
+        if self.body_memory < 2 * self.max_body:
+            raise RejectedInput(f"body_memory must be at least twice max_body, which is {self.max_body} bytes")
+
+    def _check_keys(self) -> None:
         if not isinstance(self.api_keys, list | tuple) or not all(isinstance(key, str) for key in self.api_keys):
             raise RejectedInput("api_keys must be a list of texts")
         for key in self.api_keys:
             _check_key(key)
         if self.api_keys and self.no_auth:
             raise RejectedInput("an API key was given together with the option to do without one")
-        self.allowed_hosts = [host.lower() for host in self.allowed_hosts]
-        self.cors_origins = [origin.lower().rstrip("/") for origin in self.cors_origins]
-        for origin in self.cors_origins:
-            if not _ORIGIN.fullmatch(origin):
-                raise RejectedInput(f"an origin is written as https://example.com, not as {origin!r:.60}")
+        if self.admin_key is not None:
+            if not isinstance(self.admin_key, str) or not self.api_keys:
+                raise RejectedInput("admin_key must be a text, and needs API keys for the other callers")
+            _check_key(self.admin_key)
 
 
 def _read_keys(path: Path) -> list[str]:

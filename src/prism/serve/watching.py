@@ -1,11 +1,12 @@
 """Health, metrics and the live view."""
 
-from msgspec.structs import asdict, replace
+import msgspec
 from prometheus_client.exposition import choose_encoder
 
+from prism.replies import SessionStatus
 from prism.serve.call import Call
 from prism.serve.overview import Health, Overview, SessionRow
-from prism.serve.refusals import RETRY_SOON, fault_cause
+from prism.serve.refusals import RETRY_SOON, Refusal, fault_cause
 from prism.serve.service import VERSION, Service
 
 
@@ -30,15 +31,28 @@ async def ready(call: Call) -> Health | None:
     return None
 
 
+def _check_may_watch(call: Call) -> None:
+    """Even totals tell a caller how long the others' prompts and replies are."""
+    if call.service.settings.admin_key and not call.is_admin:
+        raise Refusal(403, "this route needs the server's admin key")
+
+
+def _row(session: SessionStatus) -> SessionRow:
+    row = msgspec.convert(session, SessionRow, from_attributes=True)
+    return msgspec.structs.replace(row, fault=session.fault and fault_cause(session.fault))
+
+
 async def metrics(call: Call) -> None:
     """Metrics for Prometheus."""
+    _check_may_watch(call)
     await call.service.refresh()
     encode, content_type = choose_encoder("text/plain")
     await call.respond(encode(call.service.metrics.registry), headers={"content-type": content_type})
 
 
 async def overview(call: Call) -> Overview:
-    """Each session's state and the server's totals, as `prism top` shows them."""
+    """The caller's sessions and the server's totals, as `prism top` shows them."""
+    _check_may_watch(call)
     await call.service.refresh()
     info, status, counts = call.backend.info, call.backend.status(), call.service.metrics
     return Overview(
@@ -49,12 +63,11 @@ async def overview(call: Call) -> Overview:
         max_sessions=info.max_sessions,
         memory=info.memory,
         memory_used=status.memory_used,
+        busy=sum(session.state != "idle" for session in status.sessions),
         queued=status.queued,
         requests=counts.successful + counts.failed,
         failed=counts.failed,
         generated_tokens=counts.generated_tokens,
         faults=counts.faults,
-        sessions=[
-            replace(SessionRow(**asdict(one)), fault=one.fault and fault_cause(one.fault)) for one in status.sessions
-        ],
+        sessions=[_row(session) for session in status.sessions if call.is_admin or call.owns(session.cache_salt)],
     )

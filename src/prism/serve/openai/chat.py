@@ -7,7 +7,7 @@ from msgspec import Meta
 
 from prism.messages import MAX_MESSAGES, Message
 from prism.options import CallOptions
-from prism.replies import Event, ReasoningDelta, Stats, TextDelta, Token, ToolCallDelta
+from prism.replies import Event, ReasoningDelta, Reply, Stats, TextDelta, Token, ToolCallDelta
 from prism.serve.backend import Events
 from prism.serve.call import Call
 from prism.serve.fields import Natural, clamped
@@ -22,86 +22,87 @@ from prism.serve.openai.common import (
     logprob,
     spelling,
 )
+from prism.serve.openai.messages import ChatMessage, FunctionCall, ToolCall, conversation
+from prism.serve.openai.tools import Function, FunctionChoice, Tool, ToolChoice, tool_options
 from prism.serve.refusals import Refusal
 
 _REASONING_BUDGETS = {"minimal": 128, "low": 512, "medium": 2048}
 
 
-class TextPart(msgspec.Struct):
-    type: Literal["text"]
-    text: str
-
-
-class FunctionCall(msgspec.Struct):
-    name: str
-    arguments: str
-
-
-class ToolCall(msgspec.Struct, kw_only=True):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: FunctionCall
-
-
-class ChatMessage(msgspec.Struct):
-    """Clients send back whatever their library added to a reply, so unknown keys are dropped."""
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[ToolCall] | None = None
-    tool_call_id: str | None = None
-    name: str | None = None
-
-
-class Function(msgspec.Struct, omit_defaults=True):
-    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class Tool(msgspec.Struct):
-    type: Literal["function"]
-    function: Function
-
-
 class ChatRequest(Generation, kw_only=True):
     messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
-    max_completion_tokens: Natural | None = None
     tools: list[Tool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    tool_choice: ToolChoice | None = None
     parallel_tool_calls: bool | None = None
+    functions: list[Function] | None = None
+    function_call: FunctionChoice | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     think: bool | Natural | None = None
+    enable_thinking: bool | None = None
+    thinking_token_budget: Natural | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
-    def _think(self, enabled: object) -> bool | int | None:
+    def _think(self, model_reasons: bool) -> bool | int | None:
+        enabled = (self.chat_template_kwargs or {}).get("enable_thinking")
         if not isinstance(enabled, bool | None):
             raise Refusal(400, "chat_template_kwargs.enable_thinking must be true or false", "chat_template_kwargs")
-        effort = None if self.reasoning_effort is None else self.reasoning_effort != "none"
-        think = None if self.think is None else bool(self.think)
-        wanted: bool | None = agreed(think=think, enable_thinking=enabled, reasoning_effort=effort)
-        if type(self.think) is int:
-            return clamped(self.think)
-        return _REASONING_BUDGETS.get(self.reasoning_effort or "", wanted)
+        # An effort is a limit, which a model that never reasons keeps. Its template may still read the word.
+        effort = self.reasoning_effort if model_reasons else None
+        wanted: bool | None = agreed(
+            think=None if self.think is None else bool(self.think),
+            enable_thinking=self.enable_thinking,
+            chat_template_kwargs=enabled,
+            reasoning_effort=None if effort is None else effort != "none",
+        )
+        own_budget = None if isinstance(self.think, bool) else self.think
+        budget: int | None = agreed(think=own_budget, thinking_token_budget=self.thinking_token_budget)
+        if budget is not None and wanted is not False:
+            return clamped(budget)
+        return _REASONING_BUDGETS.get(effort or "", wanted)
 
-    def options(self) -> CallOptions:
+    def _template_options(self) -> dict[str, Any]:
+        variables = {name: value for name, value in (self.chat_template_kwargs or {}).items() if value is not None}
+        variables.pop("enable_thinking", None)
+        effort = self.reasoning_effort
+        if effort and variables.setdefault("reasoning_effort", effort) != effort:
+            raise Refusal(400, "reasoning_effort and chat_template_kwargs disagree", "reasoning_effort")
+        return variables
+
+    def _continues(self) -> bool:
+        continues = bool(agreed(continue_final_message=self.continue_final_message, prefix=self.messages[-1].prefix))
+        if continues and self.add_generation_prompt:
+            message = "add_generation_prompt starts a new message, so it cannot be true with continue_final_message"
+            raise Refusal(400, message, "add_generation_prompt")
+        if not continues and self.add_generation_prompt is False:
+            message = "add_generation_prompt can be false only with continue_final_message"
+            raise Refusal(400, message, "add_generation_prompt", "unsupported_parameter")
+        return continues
+
+    def _tool_options(self) -> CallOptions:
+        if self.functions and self.tools:
+            raise Refusal(400, "functions is the older form of tools; send only one of them", "functions")
+        if self.function_call and self.tool_choice:
+            raise Refusal(400, "function_call is the older form of tool_choice; send only one of them", "function_call")
+        choice = self.tool_choice or self.function_call
+        if self.functions:
+            return tool_options(self.functions, choice, parallel=False)  # their reply has room for one call
+        return tool_options([tool.function for tool in self.tools or []], choice, self.parallel_tool_calls)
+
+    def options(self, *, model_reasons: bool) -> CallOptions:
+        """The options of the call."""
         if self.top_logprobs and not self.logprobs:
             raise Refusal(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        variables = dict(self.chat_template_kwargs or {})
-        think = self._think(variables.pop("enable_thinking", None))
-        options = super().options()
-        options["think"], options["template_options"] = think, variables
-        if self.max_completion_tokens is not None:
-            options["max_tokens"] = clamped(self.max_completion_tokens)
+        options = self.shared_options() | self._tool_options()
+        options["max_tokens"] = self.token_limit(default=None)
+        options["think"] = self._think(model_reasons)
+        options["template_options"] = self._template_options()
+        options["continue_final_message"] = self._continues()
         if self.logprobs:
             options["logprobs"] = self.top_logprobs or True
-        if self.tools or self.tool_choice not in (None, "none", "auto"):
-            options["tools"], options["tool_choice"] = msgspec.to_builtins([self.tools, self.tool_choice])
-            options["parallel_tool_calls"] = self.parallel_tool_calls
         return options
 
 
@@ -124,6 +125,7 @@ class ReplyMessage(msgspec.Struct, omit_defaults=True):
     content: str | None
     reasoning_content: str = ""
     tool_calls: list[ToolCall] = []
+    function_call: FunctionCall | None = None
 
 
 class ChatChoice(msgspec.Struct):
@@ -145,26 +147,46 @@ def _logprobs(tokens: list[Token]) -> ChatLogprobs:
     return ChatLogprobs([TokenLogprobs(*facts(one), [Likelihood(*facts(top)) for top in one.top]) for one in tokens])
 
 
-def _delta(event: TextDelta | ReasoningDelta | ToolCallDelta) -> Message:
-    if not isinstance(event, ToolCallDelta):
-        return {"content" if isinstance(event, TextDelta) else "reasoning_content": event.text}
-    if event.id is None:
-        return {"tool_calls": [{"index": event.index, "function": {"arguments": event.arguments}}]}
-    function = {"name": event.name, "arguments": event.arguments}
-    return {"tool_calls": [{"index": event.index, "id": event.id, "type": "function", "function": function}]}
+def _delta(event: TextDelta | ReasoningDelta | ToolCallDelta, body: ChatRequest) -> Message:
+    if isinstance(event, TextDelta):
+        return {"content": event.text}
+    if isinstance(event, ReasoningDelta):
+        return {"reasoning_content": event.text}
+    function = {"arguments": event.arguments}
+    entry: Message = {"index": event.index}
+    if event.name is not None:  # only a call's first piece has these, because clients join strings
+        function = {"name": event.name} | function
+        entry |= {"id": event.id, "type": "function"}
+    if body.functions:
+        return {"function_call": function}
+    return {"tool_calls": [entry | {"function": function}]}
+
+
+def _message(reply: Reply, body: ChatRequest) -> ReplyMessage:
+    calls = msgspec.convert(reply.tool_calls, list[ToolCall])
+    if not calls:
+        return ReplyMessage("assistant", reply.content, reply.reasoning)
+    if body.functions:
+        return ReplyMessage("assistant", reply.content or None, reply.reasoning, function_call=calls[0].function)
+    return ReplyMessage("assistant", reply.content or None, reply.reasoning, calls)
+
+
+def _finish_reason(reply: Reply, body: ChatRequest) -> FinishReason:
+    if body.functions and reply.finish_reason == "tool_calls":
+        return "function_call"
+    return finish_reason(reply)
 
 
 async def chat(call: Call, body: ChatRequest) -> ChatCompletion | None:
     """Answer a conversation, whole or as a stream of chunks."""
     call.service.check_model(body.model)
-    messages = msgspec.to_builtins(body.messages)
-    stream = call.backend.stream(messages, cache_salt=call.salt(body.cache_salt), **body.options())
+    options = body.options(model_reasons=call.backend.info.reasons)
+    stream = call.backend.stream(conversation(body.messages), cache_salt=call.salt(body.cache_salt), **options)
     chunks = Chunks(call, body, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
     if not body.stream:
         reply = await call.generate(stream)
-        calls = msgspec.convert(reply.tool_calls, list[ToolCall])
-        message = ReplyMessage("assistant", reply.content or (None if calls else ""), reply.reasoning, calls)
-        choice = ChatChoice(0, message, finish_reason(reply), _logprobs(reply.logprobs) if body.logprobs else None)
+        logprobs = _logprobs(reply.logprobs) if body.logprobs else None
+        choice = ChatChoice(0, _message(reply, body), _finish_reason(reply, body), logprobs)
         return ChatCompletion(**chunks.head, choices=[choice], usage=Usage.of(reply))
 
     tokens: list[Token] = []  # whose text has not been released yet
@@ -184,9 +206,9 @@ async def chat(call: Call, body: ChatRequest) -> ChatCompletion | None:
         if isinstance(event, Token):
             tokens.append(event)
         else:
-            await write(_delta(event), events)
+            await write(_delta(event, body), events)
 
     reply = await call.generate(stream, pass_on)
-    await write({}, reply.stats, finish_reason(reply))
+    await write({}, reply.stats, _finish_reason(reply, body))
     await chunks.end(reply)
     return None

@@ -6,45 +6,19 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 import msgspec
 from msgspec import UNSET, Meta, UnsetType
 
-from prism.options import CallOptions
+from prism.options import MAX_STOP_STRINGS, CallOptions
 from prism.replies import Reply, Token
+from prism.serve.bodies import with_exact_numbers
 from prism.serve.call import Call, sse
-from prism.serve.fields import HOTTEST, Natural, Salt, Temperature, check_single, clamped
+from prism.serve.fields import HOTTEST, Salt, Temperature, check_single, clamped
 from prism.serve.refusals import Refusal
 
-FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "function_call"]
+_Limit = Annotated[int, Meta(ge=-1, description="-1 is no limit.")]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _RepeatPenalty = Annotated[float, Meta(ge=0.01, le=100)]
 _TokenId = Annotated[str, Meta(pattern=r"^[0-9]{1,9}$")]
-
-# Fields of OpenAI, vLLM and llama.cpp that would change the output, each with the one value that would not.
-_UNSUPPORTED: dict[str, object] = {
-    "add_generation_prompt": True,
-    "best_of": 1,
-    "modalities": ["text"],
-    "n_predict": -1,
-    "skip_special_tokens": True,
-    "typical_p": 1,
-    "verbosity": "medium",
-}
-# Others, which change nothing as long as they are empty, zero or false.
-_UNSUPPORTED_IF_SET = frozenset(
-    """allowed_token_ids audio bad_words chat_template continue_final_message dry_multiplier dynatemp_range
-    function_call functions guided_choice guided_grammar guided_json guided_regex include_stop_str_in_output json_schema
-    lora min_tokens mirostat prompt_logprobs stop_token_ids structured_outputs suffix truncate_prompt_tokens
-    use_beam_search xtc_probability""".split()  # noqa: SIM905
-)
-
-
-def check_supported(body: dict[str, Any]) -> None:
-    for name, value in body.items():
-        if value is not None and (
-            value != _UNSUPPORTED.get(name, value)
-            or (value and name in _UNSUPPORTED_IF_SET)
-            or name == "web_search_options"
-        ):
-            raise Refusal(400, f"{name} is not supported", name, "unsupported_parameter")
 
 
 class StreamOptions(msgspec.Struct):
@@ -52,29 +26,50 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
-class _Schema(msgspec.Struct):
+class NamedSchema(msgspec.Struct):
+    """OpenAI's wrapper of a schema."""
+
+    name: str | None = None
     schema: dict[str, Any] | None = None
+    strict: bool | None = None
+    properties: Any = None  # only to notice a schema that was put here, one level too high
 
 
 class ResponseFormat(msgspec.Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _Schema | None = None
+    """llama.cpp's clients put `schema` here, and OpenAI's put it in `json_schema`."""
 
-    def schema(self) -> dict[str, Any] | None:
-        if self.type != "json_schema":
-            return {"type": "object"} if self.type == "json_object" else None
-        if self.json_schema is None or self.json_schema.schema is None:
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def options(self) -> CallOptions:
+        """The call's `schema` and `strict`."""
+        named = self.json_schema or NamedSchema()
+        schemas = [schema for schema in (named.schema, self.schema) if schema is not None]
+        if self.type == "text":
+            if schemas:
+                raise Refusal(400, "response_format has a schema, so its type cannot be text", "response_format")
+            return CallOptions()
+        if self.type == "json_schema" and not schemas and (named.name is None or named.properties):
             raise Refusal(400, "response_format.json_schema.schema is required", "response_format")
-        return self.json_schema.schema
+        if schemas and schemas[0] != schemas[-1]:
+            raise Refusal(400, "response_format has two schemas that differ", "response_format")
+        schema = with_exact_numbers(schemas[0]) if schemas else {"type": "object"}
+        if self.type == "json_object" and not schema:
+            schema = {"type": "object"}
+        return CallOptions(schema=schema, strict=self.strict if named.strict is None else named.strict)
 
 
 class Generation(msgspec.Struct, kw_only=True):
     model: str
-    max_tokens: Natural | None = None
+    max_completion_tokens: _Limit | None = None
+    max_tokens: _Limit | None = None
+    n_predict: _Limit | None = None
     temperature: Temperature | None = None
     top_p: _Share | None = None
     seed: Annotated[int, Meta(extra_json_schema={"minimum": -(2**63), "maximum": 2**64 - 1})] | None = None
-    stop: str | Annotated[list[str], Meta(max_length=4)] | None = None
+    stop: str | Annotated[list[str], Meta(max_length=MAX_STOP_STRINGS)] | None = None
     frequency_penalty: _Penalty | None = None
     presence_penalty: _Penalty | None = None
     logit_bias: dict[_TokenId, Annotated[float, Meta(ge=-100, le=100)]] | None = None
@@ -91,29 +86,49 @@ class Generation(msgspec.Struct, kw_only=True):
     regex: str | None = None
     grammar: str | None = None
     cache_salt: Salt | None = None
+    cache_prompt: bool | None = None
 
-    def options(self) -> CallOptions:
-        """The defaults are OpenAI's, which filter nothing, and not those of the model's file."""
+    def token_limit(self, default: int | None) -> int | None:
+        """The most tokens to generate, or None for the room left. Of the limit's three names, the newest wins."""
+        for limit in (self.max_completion_tokens, self.max_tokens, self.n_predict):
+            if limit is not None:
+                return None if limit == -1 else clamped(limit)
+        return default
+
+    def _seed(self) -> int | None:
+        if self.seed is None or self.seed == -1:  # llama.cpp and vLLM take -1 for a random one
+            return None
+        return self.seed + 2**64 if -(2**63) <= self.seed < 0 else self.seed
+
+    def _top_k(self) -> int | None:
+        if self.top_p == 0:  # only the likeliest token is left
+            return 1
+        return 0 if self.top_k == -1 else clamped(self.top_k)
+
+    def shared_options(self) -> CallOptions:
+        """The options that both routes have. One that is absent stays None, and so gets the model's own default."""
         check_single(self.n)
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        return CallOptions(
-            max_tokens=clamped(self.max_tokens),
-            temperature=1 if self.temperature is None else min(self.temperature, HOTTEST),
-            top_p=self.top_p or 1,
-            top_k=1 if self.top_p == 0 else clamped(max(self.top_k or 0, 0)),
-            min_p=self.min_p or 0,
-            seed=self.seed + 2**64 if self.seed and -(2**63) <= self.seed < 0 else self.seed,
+        options = CallOptions(
+            temperature=None if self.temperature is None else min(self.temperature, HOTTEST),
+            top_p=self.top_p or None,
+            top_k=self._top_k(),
+            min_p=self.min_p,
+            seed=self._seed(),
             stop=[stop for stop in stops if stop],
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
-            repeat_penalty=agreed(repeat_penalty=self.repeat_penalty, repetition_penalty=self.repetition_penalty) or 1,
+            repeat_penalty=agreed(repeat_penalty=self.repeat_penalty, repetition_penalty=self.repetition_penalty),
             repeat_last_n=clamped(self.repeat_last_n),
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()} if self.logit_bias else None,
             ignore_eos=self.ignore_eos,
-            schema=self.response_format.schema() if self.response_format else None,
             regex=self.regex or None,
             grammar=self.grammar or None,
+            reuse=self.cache_prompt,
         )
+        if self.response_format:
+            options |= self.response_format.options()
+        return options
 
 
 def agreed(**spellings: Any) -> Any:

@@ -22,14 +22,22 @@ from prism.serve.openai.common import (
     spelling,
 )
 from prism.serve.refusals import Refusal
+from prism.serve.service import Service
 
 
 class CompletionRequest(Generation, kw_only=True):
-    prompt: str | list[str | int | list[int]]
+    prompt: str | list[str | int | list[int]] | None
     logprobs: Annotated[int, Meta(ge=0, le=5)] | None = None
     echo: bool | None = None
+    special: bool | None = None
+    add_special_tokens: bool | None = None  # vLLM's switch for the opening token
 
-    def prompts(self) -> list[str | list[int]]:
+    def prompts(self, opening_tokens: list[int]) -> list[str | list[int]]:
+        """The batch. A null prompt is the start of a document."""
+        if self.prompt is None:
+            if not opening_tokens:
+                raise Refusal(400, "prompt cannot be null: this model has no token that opens a document", "prompt")
+            return [opening_tokens]
         kinds = set() if isinstance(self.prompt, str) else set(map(type, self.prompt))
         if len(kinds) > 1:
             raise Refusal(400, "prompt must be text, token ids, or a list of either", "prompt")
@@ -37,11 +45,16 @@ class CompletionRequest(Generation, kw_only=True):
         check_batch("prompt", len(prompts))
         return prompts
 
-    def options(self) -> CallOptions:
+    def options(self, service: Service) -> CallOptions:
+        """The options of each prompt's call."""
         if self.echo and self.logprobs is not None:
             raise Refusal(400, "echo cannot be used with logprobs, since a prompt's tokens get none", "echo")
-        options = super().options() | {"logprobs": None if self.logprobs is None else self.logprobs or True}
-        return options | {"max_tokens": 16} if self.max_tokens is None else options
+        options = self.shared_options()
+        options["max_tokens"] = self.token_limit(default=16)
+        options["special"] = service.parses_control_tokens(self.special, default=True)
+        if self.logprobs is not None:
+            options["logprobs"] = self.logprobs or True
+        return options
 
 
 class TextLogprobs(msgspec.Struct):
@@ -90,12 +103,18 @@ class _Choice:
 async def complete(call: Call, body: CompletionRequest) -> Completion | None:
     """Continue one or several texts or lists of token ids, whole or as a stream of chunks."""
     call.service.check_model(body.model)
-    prompts, options, backend = body.prompts(), body.options(), call.backend
+    backend = call.backend
+    prompts = body.prompts(backend.info.opening_tokens)
+    options = body.options(call.service)
     chunks = Chunks(call, body, "cmpl", "text_completion")
 
     async def run(index: int) -> tuple[TextChoice, Reply]:
         prompt = prompts[index]
-        echoed = "" if not body.echo else prompt if isinstance(prompt, str) else await backend.detokenize(prompt)
+        echoed = ""
+        if body.echo:
+            echoed = prompt if isinstance(prompt, str) else await backend.detokenize(prompt)
+        if body.add_special_tokens is False and backend.info.opening_tokens and isinstance(prompt, str):
+            prompt = await backend.tokenize(prompt, special=options["special"])  # ids are continued as they are
         choice = _Choice(index, echoed, body.logprobs is not None)
 
         async def pass_on(event: Event, events: Events) -> None:

@@ -11,7 +11,7 @@ from ray.serve.handle import DeploymentHandle
 
 from prism.actors.supervisor import Supervisor
 from prism.errors import RejectedInput
-from prism.options import Positive, checked, parse_size
+from prism.options import Positive, checked, parse_size, template_source
 from prism.serve.app import App
 from prism.serve.ray.replica import Replica
 from prism.serve.ray.replicas import Replicas
@@ -24,6 +24,8 @@ _UNLIMITED = 1_000_000  # it is each supervisor that says when it is full
 def bind_replicas(model: str, count: int, options: dict[str, Any], drain_secs: float = 30) -> serve.Application:
     """`options` are a supervisor's. `threads` and `memory` are what each replica asks Ray for."""
     given = {name: value for name, value in options.items() if value is not None}
+    if "chat_template" in given:  # a file is read here, so that the replicas' nodes need no copy
+        given["chat_template"] = template_source(given["chat_template"])
     try:
         Supervisor(model, **given)  # it starts nothing, but a mistake shows here and not in a replica's log
     except TypeError as error:
@@ -59,7 +61,9 @@ class Gateway:
         if not keys and not settings.get("no_auth"):
             raise RejectedInput("others can reach Ray's proxy, so give PRISM_API_KEY or api_key_file, or else no_auth")
         replicas = Replicas()
-        self._app = App(replicas, **{"allowed_hosts": ["*"] * bool(keys)} | settings, api_keys=keys)
+        if keys:
+            settings = {"allowed_hosts": ["*"]} | settings
+        self._app = App(replicas, **settings, api_keys=keys, admin_key=os.environ.get("PRISM_ADMIN_KEY"))
 
         async def follow() -> None:
             await replicas.attach(handle)
@@ -76,15 +80,22 @@ class _Layout(Settings):
     replicas: Positive = 1
     gateways: Positive = 1
     api_key_file: str | None = None
+    chat_template_file: str | None = None
 
 
 def build(args: dict[str, Any]) -> serve.Application:
     """`docs/ray.md` lists the arguments."""
-    if "api_keys" in args or "api_key" in args:
-        raise RejectedInput("Ray shows an application's arguments, so give keys in PRISM_API_KEY or api_key_file")
+    if args.keys() & {"api_keys", "api_key", "admin_key"}:
+        raise RejectedInput(
+            "Ray shows an application's arguments, so give keys in PRISM_API_KEY, PRISM_ADMIN_KEY or api_key_file"
+        )
     layout = checked({name: args[name] for name in _Layout.__struct_fields__ if name in args}, _Layout)
     settings = {name: args[name] for name in Settings.__struct_fields__ if name in args}
     options = {name: value for name, value in args.items() if name not in _Layout.__struct_fields__}
+    if layout.chat_template_file:
+        if "chat_template" in options:
+            raise RejectedInput("give chat_template or chat_template_file, not both")
+        options["chat_template"] = Path(layout.chat_template_file)
     # A lone gateway stays on the head node, so that losing any other costs only the requests that ran there.
     place = {"resources": {"node:__internal_head__": 0.001}} if layout.gateways == 1 else {}
     gateway = serve.deployment(

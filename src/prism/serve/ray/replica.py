@@ -73,9 +73,9 @@ class Replica:
     async def report(self) -> tuple[str, Info, Status]:
         return serve.get_replica_context().replica_id.unique_id, self._supervisor.info, self._supervisor.status()
 
-    async def ask(self, method: str, argument: object) -> object:
+    async def ask(self, method: str, argument: object, options: dict[str, Any]) -> object:
         try:
-            return await getattr(self._supervisor, method)(argument)
+            return await getattr(self._supervisor, method)(argument, **options)
         except PrismError as error:
             return _sendable(error)
 

@@ -16,7 +16,7 @@ from prism.errors import Overloaded, PrismError, SessionFault
 from prism.messages import Message
 from prism.options import CallOptions
 from prism.replies import Event, Info, Reply, Status
-from prism.serve.overview import SessionRow
+from prism.serve.overview import ReplicaSession
 from prism.serve.ray.replica import Update
 from prism.serve.ray.routing import chat_keys, raw_keys
 
@@ -102,7 +102,11 @@ class Replicas:
         self.info  # noqa: B018  (it raises until a replica has started)
         statuses = {name: status for name, _, status in self._reports}
         return Status(
-            sessions=[SessionRow(**asdict(one), replica=name) for name, of in statuses.items() for one in of.sessions],
+            sessions=[
+                ReplicaSession(**asdict(session), replica=name)
+                for name, status in statuses.items()
+                for session in status.sessions
+            ],
             queued=sum(status.queued for status in statuses.values()),
             memory_used=sum(status.memory_used for status in statuses.values()),
             loader_pid=None,
@@ -138,14 +142,14 @@ class Replicas:
         keys = raw_keys(prompt, cache_salt)
         return self._stream("stream_complete", prompt, keys, {**options, "cache_salt": cache_salt})
 
-    async def _ask(self, method: str, argument: object) -> Any:
-        with self._calling("ask", method, argument) as response, _translated():
+    async def _ask(self, method: str, argument: object, **options: object) -> Any:
+        with self._calling("ask", method, argument, options) as response, _translated():
             if isinstance(answer := await response, PrismError):
                 raise answer
         return answer
 
-    async def tokenize(self, prompt: str) -> list[int]:
-        return list(await self._ask("tokenize", prompt))
+    async def tokenize(self, prompt: str, *, special: bool | None = None) -> list[int]:
+        return list(await self._ask("tokenize", prompt, special=special))
 
     async def detokenize(self, ids: Sequence[int]) -> str:
         return str(await self._ask("detokenize", ids))

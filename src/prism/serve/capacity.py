@@ -1,0 +1,74 @@
+"""Bounds on the requests in hand: how many there are, their memory, and their waits for a slow client."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import anyio
+
+from prism.serve.refusals import Refusal, server_full
+from prism.serve.settings import Settings
+
+_UNCOUNTED_BYTES = 32 << 10  # of each request, so that large requests can never shut ordinary ones out
+
+
+class Capacity:
+    """What all the requests of one application hold."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.client_timeout = settings.client_timeout
+        self._max_requests = settings.max_requests
+        self._memory = int(settings.body_memory or 0)
+        self._requests = 0
+        self._used = 0
+        self._held: dict[object, int] = {}  # bytes by request
+        self._waits: dict[anyio.CancelScope, object] = {}  # the request of each wait for a client, oldest first
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Count a request whose body has arrived. Raises a 503 if there are too many."""
+        if self._max_requests is not None and self._requests >= self._max_requests:
+            raise server_full()
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
+
+    def hold(self, request: object, size: int) -> bool:
+        """Count at least `size` bytes for a request, until `release`. Gives whether they fit.
+
+        If memory is short, the requests that have waited longest for their clients are ended.
+        """
+        # No request counts for more than half, so that one within `max_body` is always served on a quiet server.
+        size = min(size - _UNCOUNTED_BYTES, self._memory // 2)
+        more = size - self._held.get(request, 0)
+        if more <= 0:
+            return True
+        self._held[request] = size
+        self._used += more
+        for wait, other in self._waits.items():
+            if self._used <= self._memory:
+                break
+            if other != request and other in self._held:
+                self.release(other)
+                wait.cancel()
+        return self._used <= self._memory
+
+    def release(self, request: object) -> None:
+        """Stop counting a request's bytes."""
+        self._used -= self._held.pop(request, 0)
+
+    @contextmanager
+    def waiting_for_client(self, request: object) -> Iterator[anyio.CancelScope]:
+        """Around a read or a write. Raises a 408 at the scope's deadline, and a 503 if its memory is taken."""
+        with anyio.move_on_after(self.client_timeout) as wait:
+            self._waits[wait] = request
+            try:
+                yield wait
+            finally:
+                del self._waits[wait]
+        if not wait.cancelled_caught:
+            return
+        if anyio.current_time() < wait.deadline:
+            raise server_full()
+        raise Refusal(408, f"the client sent or read nothing for {self.client_timeout:g} s", code="client_timeout")
