@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from gguf import TokenType
 from hypothesis import given
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 from bench import llama_cpp
 from prism import ModelError, RejectedInput
 from prism.messages import Prompt
+from prism.text.markers import Markers
 from prism.text.template import ChatTemplate
 from tests.support.tiny import CHATML, END, MARKERS, SPELLING, START, Tiny
 from tests.support.vocabularies import BYTE_TOKENS, tokenizer_of, written_tokenizer
@@ -68,6 +71,13 @@ def test_only_the_template_makes_markers(tokenizer, texts):
     joining = "<|im_start|>{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}><|im_end|>"
     rendered = ChatTemplate(joining, tokenizer).render(Prompt([{"role": "user", "content": text} for text in texts]))
     assert tokenizer.encode_marked(rendered) == [START, *tokenizer.encode("".join(texts) + ">"), END]
+
+
+@given(st.sets(st.text("<a|", min_size=1, max_size=5), min_size=20, max_size=80), st.text("<a|b", min_size=30))
+def test_the_longest_of_many_spellings_is_found(spellings, text):
+    one_by_one = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
+    pieces = [piece for pair in Markers(spellings).split(text) for piece in pair]
+    assert pieces == [*re.split(f"({one_by_one})", text), ""]
 
 
 def test_parts_and_the_developer_role(tokenizer):

@@ -5,18 +5,41 @@ text holds one, so nothing can forge the escape, and neither the template's stri
 will find the spelling.
 """
 
+import os
 import re
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 
 _BREAK = "\ud800"
 _SHIFTED = 0xD801  # a spelling of one character has no inside, so a surrogate from here on stands in for it
+_FEW_CHOICES = 16
+_MOST_NESTING = 8
+
+
+def _longest_of(spellings: list[str], nesting: int = 0) -> str:
+    """A pattern for the longest of the spellings that matches.
+
+    Shared beginnings are written once. Otherwise each "<" of a text would be tried against all of Gemma 3's 6,000.
+    """
+    if len(spellings) <= _FEW_CHOICES or nesting == _MOST_NESTING:
+        return "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
+    choices = []
+    for _, alike in groupby(sorted(spellings, reverse=True), key=lambda text: text[:1]):  # "" comes last
+        group = list(alike)
+        shared = os.path.commonprefix(group)  # noqa: RUF071  (these are not paths)
+        endings = _longest_of([text[len(shared) :] for text in group], nesting + 1)
+        choices.append(f"{re.escape(shared)}(?:{endings})")
+    return "|".join(choices)
 
 
 class Markers:
+    """Finds a set of spellings in text, and hides them in text that must stay plain."""
+
     def __init__(self, spellings: Iterable[str]) -> None:
         ordered = sorted(spellings, key=len, reverse=True)
-        choices = "|".join(map(re.escape, ordered)) or "(?!)"
-        self._whole, self._starts = re.compile(f"({choices})"), re.compile(f"(?=(?:{choices}))(.)", re.DOTALL)
+        choices = _longest_of(ordered) or "(?!)"
+        self._whole = re.compile(choices)
+        self._starts = re.compile(f"(?=(?:{choices}))(.)", re.DOTALL)
         self._prefixes = {text[:length] for text in ordered for length in range(1, len(text))}
         self._longest = len(ordered[0]) if ordered else 0
         singles = [text for text in ordered if len(text) == 1][: 0xDFFF - _SHIFTED]
@@ -32,6 +55,7 @@ class Markers:
         yield text[start:], ""
 
     def escape(self, text: str) -> str:
+        """The text with every spelling broken, so that `split` finds none."""
         text = self._starts.sub(rf"\1{_BREAK}", text.translate(self._hide) if self._hide else text)
         end = len(text.rstrip())
         for start in range(end - 1, max(-1, end - self._longest), -1):
@@ -40,4 +64,5 @@ class Markers:
         return text
 
     def unescape(self, text: str) -> str:
+        """Undo `escape`."""
         return (text.translate(self._show) if self._show else text).replace(_BREAK, "")

@@ -26,7 +26,7 @@ _READ_IN_REPLIES = re.compile(
 _CONTROL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _ORDINARY = (TokenType.NORMAL, TokenType.BYTE)
 _WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
-_MANY_ACCENTS = re.compile(r"[^\w\x00-\x7f]{256}")
+_MANY_ACCENTS = re.compile(r"[^\w\x00-\x7f]{64}")
 # Text that is only somewhat too long is tokenized whole, so that an error can give its exact count.
 _EXACT_COUNT_FACTOR = 3
 _EXACT_COUNT_TOKENS = 1 << 16
@@ -75,12 +75,13 @@ def check_tokenizer(file: ModelFile, size: int) -> None:
 
 def _listed_merges(file: ModelFile, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     """The file's merges, without any that take or make a marker."""
-    parts = (merge.partition(" ") for merge in file.get("tokenizer.ggml.merges", list) or [])
-    return [
-        (left, right)
-        for left, _, right in parts
-        if left + right in vocabulary and left in vocabulary and right in vocabulary
-    ]
+    added = {text for text in file.value("tokenizer.ggml.tokens", list) if text not in vocabulary}
+    merges = []
+    for merge in file.get("tokenizer.ggml.merges", list) or []:
+        left, _, right = merge.partition(" ")
+        if left + right in vocabulary and left not in added and right not in added:
+            merges.append((left, right))
+    return merges
 
 
 def _scored_merges(file: ModelFile, vocabulary: dict[str, int], size: int) -> list[tuple[str, str]]:
@@ -110,7 +111,7 @@ def _encoder(file: ModelFile, vocabulary: dict[str, int], size: int) -> bpe.Enco
 
 
 def _composed(text: str) -> str:
-    """The text in NFC. Python sorts a run of accents in quadratic time, so a run of hundreds is taken in parts."""
+    """The text in NFC. Python sorts a run of accents in quadratic time, so a very long run is taken in parts."""
     cuts = [match.end() for match in _MANY_ACCENTS.finditer(text)]
     parts = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
     return "".join(unicodedata.normalize("NFC", part) for part in parts)
