@@ -83,7 +83,7 @@ def test_the_longest_of_many_spellings_is_found(spellings, text):
 def test_parts_and_the_developer_role(tokenizer):
     parts = [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}]
     rendered = ChatTemplate(CHATML, tokenizer).render(Prompt([{"role": "developer", "content": parts}]))
-    expected = [START, *b"system\n<|im_end|>", END, *b"\n", START, *b"assistant\n"]
+    expected = [START, *b"system\n<|im_\nend|>", END, *b"\n", START, *b"assistant\n"]
     assert tokenizer.encode_marked(rendered) == expected
 
 

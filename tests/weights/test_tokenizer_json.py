@@ -6,6 +6,7 @@ import random
 import pytest
 import tokenizers
 
+import prism
 from prism import ModelError
 from prism.weights.convert import converted
 from tests.support.checkpoints import edit_json, write_smallest
@@ -89,6 +90,15 @@ def test_normalising_makes_no_marker(tmp_path):
     ids = tokenizer.encode_marked(tokenizer.markers.escape(disguised))
     assert 0 not in ids
     assert tokenizer.decode(ids) == "<K>"
+
+
+async def test_a_constrained_reply_is_not_normalised(tmp_path):
+    folder = write_smallest(tmp_path / "checkpoint")
+    edit_json(folder / "tokenizer.json", normalizer=NFC)
+    async with prism.Supervisor(folder) as supervisor:
+        assert await supervisor.tokenize("cafe\u0301") == list("café".encode())
+        reply = await supervisor.chat("Hi", schema={"const": "cafe\u0301"})
+    assert reply.parsed == "cafe\u0301"
 
 
 def test_a_token_that_only_the_settings_list_is_added(tmp_path):

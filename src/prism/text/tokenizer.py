@@ -157,7 +157,10 @@ class Tokenizer:
         self.markers, self._words = Markers(self.marker_ids), Markers(self._word_ids)
 
     def encode(self, text: str, *, continuing: bool = False, limit: int | None = None) -> list[int]:
-        """Plain text: it never gives a marker. Text that is `continuing` gets no space put before it.
+        """Plain text: it never gives a marker.
+
+        Text that is `continuing` is part of a reply, so it is taken as it is: a grammar may demand exactly its bytes.
+        It gets no space put before it, and is not normalised.
 
         Text with far more than `limit` tokens raises `TooManyTokens`, at a cost that depends on the limit. Text with
         only somewhat more is returned whole, so the caller must still check the length.
@@ -169,19 +172,21 @@ class Tokenizer:
     def encode_marked(self, text: str, *, continuing: bool = False, limit: int | None = None) -> list[int]:
         """Like `encode`, but each marker that `Markers.escape` has not touched stands for its token."""
         output = _Output(limit)
-        for plain, marker in self._split(text, self.markers, self.marker_ids):
+        for plain, marker in self._split(text, self.markers, self.marker_ids, continuing):
             self._add_plain(self.markers.unescape(plain), output, continuing)
             output.add(marker)
         return output.ids.tolist()
 
-    def _split(self, text: str, spellings: Markers, ids: dict[str, int]) -> Iterator[tuple[str, list[int]]]:
+    def _split(
+        self, text: str, spellings: Markers, ids: dict[str, int], continuing: bool
+    ) -> Iterator[tuple[str, list[int]]]:
         """Each stretch of plain text with the added token that follows it. The last stretch has none."""
         previous: list[int] = []
         for plain, spelling in spellings.split(text):
             following = [ids[spelling]] if spelling else []
-            if self._strip_right.intersection(previous):
+            if self._strip_right.intersection(previous) and not continuing:
                 plain = plain.lstrip(_WHITE_SPACE)
-            if self._strip_left.intersection(following):
+            if self._strip_left.intersection(following) and not continuing:
                 plain = plain.rstrip(_WHITE_SPACE)
             yield plain, following
             previous = following
@@ -195,9 +200,9 @@ class Tokenizer:
         return is_first or self._prepend_scheme == "always"
 
     def _add_plain(self, text: str, output: _Output, continuing: bool) -> None:
-        if self._composes:  # the markers have been found by now, so this cannot make one
+        if self._composes and not continuing:  # the markers have been found by now, so this cannot make one
             text = _composed(text)
-        for plain, word in self._split(text, self._words, self._word_ids):
+        for plain, word in self._split(text, self._words, self._word_ids, continuing):
             if plain and not continuing and self._needs_space(plain, is_first=not output.ids):
                 plain = " " + plain
             for chunk in self._encoder.chunks(plain):
