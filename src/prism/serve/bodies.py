@@ -17,6 +17,7 @@ T = TypeVar("T")
 _decoder = msgspec.json.Decoder(float_hook=Decimal)  # so that a schema keeps every digit, and 1e999 reaches its field
 _number_encoder = msgspec.json.Encoder(decimal_format="number")
 _verbatim_decoder = msgspec.json.Decoder(float_hook=msgspec.Raw)
+
 _VALUE_BYTES = 64  # about what Python needs for each item of a parsed list or object
 _HIGH_HALF = rb"\\u[dD][89abAB][0-9a-fA-F]{2}"
 _LOW_HALF = rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"

@@ -53,11 +53,11 @@ class ChatMessage(msgspec.Struct):
 
 def _content(message: ChatMessage) -> str | list[TextPart] | None:
     """A refusal is text that the assistant said, like any other."""
-    if not message.content:
-        return message.refusal or message.content  # type: ignore[return-value]  # the list is empty
-    if isinstance(message.content, str) and not message.refusal:
+    if not message.refusal and not isinstance(message.content, list):
         return message.content
-    given = [TextPart(message.content)] if isinstance(message.content, str) else message.content
+    given = message.content or []
+    if isinstance(given, str):
+        given = [TextPart(given)]
     parts = [TextPart(part.refusal) if isinstance(part, RefusalPart) else part for part in given]
     if message.refusal:
         parts.append(TextPart(message.refusal))
