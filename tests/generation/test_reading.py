@@ -1,13 +1,14 @@
 """Calls in each form, continued messages and a user's template, through real sessions of scripted models."""
 
-import json
+import re
+from pathlib import Path
 
 import pytest
 
 import prism
 from tests.support.templates import LISTING, TEMPLATES
 from tests.support.tiny import CHATML, END, END_THINK, SPELLING, THINK, TOKENS, TYPES, Tiny, scripted
-from tests.support.tools import TOOLS
+from tests.support.tools import TOOLS, called
 
 SEVEN = {"name": "f", "strict": True, "parameters": {"properties": {"k": {"enum": [7]}}, "required": ["k"]}}
 QUESTION = {"role": "user", "content": "Hi"}
@@ -15,11 +16,6 @@ QUESTION = {"role": "user", "content": "Hi"}
 
 def running(model, folder, **options):
     return prism.Supervisor(model.write(folder / "model.gguf"), threads=1, **options)
-
-
-def called(reply):
-    functions = [call["function"] for call in reply.tool_calls]
-    return [(function["name"], json.loads(function["arguments"])) for function in functions]
 
 
 def block_with(value):
@@ -107,3 +103,15 @@ async def test_a_continuation_keeps_its_leading_space_on_sentencepiece(tmp_path)
         for start, content in (("three,", " four"), ("", "four")):
             messages = [QUESTION, {"role": "assistant", "content": start}]
             assert (await supervisor.chat(messages, continue_final_message=True)).content == content
+
+
+async def test_the_examples_on_templates(smollm, capsys):
+    names = {}
+    for block in re.findall(r"(?s)```python\n(.*?)```", (Path(__file__).parents[2] / "docs/templates.md").read_text()):
+        exec(block, names)
+    async with prism.Supervisor(smollm, threads=1, chat_template=names["TEMPLATE"]) as supervisor:
+        assert (await names["count_on"](supervisor)).startswith(" four, five")
+        await names["show"](supervisor, [QUESTION], tools=TOOLS)
+    prompt = capsys.readouterr().out
+    assert prompt.startswith("<|im_start|>system\nYour tools are <tools>[{")
+    assert prompt.endswith("<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n\n")

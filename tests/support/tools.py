@@ -1,4 +1,6 @@
-"""Typed functions to offer a model as tools."""
+"""Typed functions to offer a model as tools, and a way to read the calls that it makes."""
+
+import json
 
 
 def weather(city: str, days: int = 1) -> str:
@@ -19,3 +21,9 @@ def ping() -> None:
 
 
 TOOLS = [weather, save, ping]
+
+
+def called(reply):
+    """The name and the decoded arguments of each of a reply's calls."""
+    functions = [call["function"] for call in reply.tool_calls]
+    return [(function["name"], json.loads(function["arguments"])) for function in functions]

@@ -1,6 +1,5 @@
 """Each style's grammar against its reader: what one allows, the other must read as valid calls."""
 
-import json
 import random
 
 import jsonschema
@@ -18,6 +17,7 @@ from prism.text.calls.tagged_style import TaggedCalls
 from prism.text.grammars import Rules
 from tests.support.templates import WITH_MARKERS
 from tests.support.tiny import END, Tiny
+from tests.support.tools import called
 from tests.text.test_tokenizer import tokenizer_of
 
 
@@ -55,8 +55,7 @@ def matcher_for(style, tokenizer, *, prose):
 
 
 def calls_in(style, text):
-    reply = joined(style(FUNCTIONS).feed(text, last=True), [], "stop", Stats())
-    return [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in reply.tool_calls]
+    return called(joined(style(FUNCTIONS).feed(text, last=True), [], "stop", Stats()))
 
 
 def accepts(style, tokenizer, text, *, prose):

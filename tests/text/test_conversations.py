@@ -167,7 +167,6 @@ def test_a_template_that_asks_for_lists_gets_earlier_calls_as_one(render):
 @pytest.mark.parametrize(
     ("source", "words"),
     [
-        ("chat_template.jinja", "must be Jinja source"),
         ("a\n{% for message in messages %}", "line 2: TemplateSyntaxError.*endfor"),
         ("a\nb\n{{ messages | nonesuch }}", "line 3.*nonesuch"),
         ("a\n{{ message.role }}", "line 2: UndefinedError: 'message' is undefined"),

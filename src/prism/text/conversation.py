@@ -1,6 +1,7 @@
 """Put messages and tools into the form that chat templates are written for."""
 
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any
 
 from prism.errors import RejectedInput
@@ -59,6 +60,12 @@ def plain_messages(messages: list[Message], escape: Escape) -> list[Message]:
         return [escaped(_plain(message), escape) for message in messages]
     except RecursionError:
         raise RejectedInput("a tool call's arguments are nested too deeply") from None
+
+
+def split_opening(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    """The system messages at the start, and the rest."""
+    opening = list(takewhile(lambda message: message["role"] == "system", messages))
+    return opening, messages[len(opening) :]
 
 
 def plain_tools(tools: str, escape: Escape) -> list[Schema]:

@@ -7,11 +7,12 @@ are changed where they stand, so that adding a turn leaves the earlier turns' to
 
 from collections.abc import Callable
 from functools import partial
-from itertools import groupby, takewhile
+from itertools import groupby
 from typing import TypeAlias
 
 from prism.messages import Message
 from prism.text.calls.fallback import calls_as_text, results_as_text
+from prism.text.conversation import split_opening
 
 Repair: TypeAlias = Callable[[list[Message]], list[Message]]
 Render: TypeAlias = Callable[[list[Message]], str]
@@ -41,12 +42,6 @@ def _merge_runs(role: str, messages: list[Message]) -> list[Message]:
     return [_merged(run) for run in runs]
 
 
-def _split_opening(messages: list[Message]) -> tuple[list[Message], list[Message]]:
-    """The system messages at the start, and the rest."""
-    opening = list(takewhile(lambda message: message["role"] == "system", messages))
-    return opening, messages[len(opening) :]
-
-
 def _system_as_user(messages: list[Message]) -> list[Message]:
     """Give each system message to the user, as part of any user's messages that it touches."""
     result: list[Message] = []
@@ -59,12 +54,12 @@ def _system_as_user(messages: list[Message]) -> list[Message]:
 
 
 def _merge_opening(messages: list[Message]) -> list[Message]:
-    opening, rest = _split_opening(messages)
+    opening, rest = split_opening(messages)
     return _merge_runs("system", opening) + rest
 
 
 def _late_system_as_user(messages: list[Message]) -> list[Message]:
-    opening, rest = _split_opening(messages)
+    opening, rest = split_opening(messages)
     return opening + _system_as_user(rest)
 
 
@@ -108,7 +103,7 @@ def _without_empty_replies(messages: list[Message]) -> list[Message]:
 
 
 def _user_first(messages: list[Message]) -> list[Message]:
-    opening, rest = _split_opening(messages)
+    opening, rest = split_opening(messages)
     if rest and rest[0]["role"] == "user":
         return messages
     return [*opening, {"role": "user", "content": ""}, *rest]
@@ -120,7 +115,7 @@ def _some_user(messages: list[Message]) -> list[Message]:
 
 
 def _user_after_lone_system(messages: list[Message]) -> list[Message]:
-    _, rest = _split_opening(messages)
+    _, rest = split_opening(messages)
     return messages if rest else _user_first(messages)
 
 

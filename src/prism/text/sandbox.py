@@ -59,25 +59,25 @@ class SandboxedTemplate:
     """Compiling and rendering both run the template's code, so callers bound their time and memory."""
 
     def __init__(self, source: str, constants: dict[str, str]) -> None:
-        """Raises `ModelError` if the source is not a template."""
-        if "{{" not in source and "{%" not in source:
-            raise ModelError(f"the chat template must be Jinja source, not a name or a path: {source!r:.60}")
-        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
-        sandbox.filters["tojson"] = encoded
-        functions = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-        try:
-            self._template = sandbox.from_string(source, {**functions, **constants})
-        except PrismError:
-            raise
-        except Exception as error:
-            raise _failure(error) from None
+        self._source = source
+        self._constants = constants
+        self._compiled: jinja2.Template | None = None
+
+    def compile(self) -> jinja2.Template:
+        """Compile the source, once. This raises jinja2's own errors."""
+        if self._compiled is None:
+            sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+            sandbox.filters["tojson"] = encoded
+            functions = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+            self._compiled = sandbox.from_string(self._source, {**functions, **self._constants})
+        return self._compiled
 
     def attempt(self, variables: dict[str, Any]) -> str | PrismError:
         """The text, or the template's own error. An error from the caller's bounds is raised, not returned."""
         pieces = []
         length = 0
         try:
-            for piece in self._template.generate(variables):
+            for piece in self.compile().generate(variables):
                 pieces.append(piece)
                 if (length := length + len(piece)) > MAX_RENDERED_CHARACTERS:
                     raise OverflowError(f"it wrote more than {MAX_RENDERED_CHARACTERS} characters")

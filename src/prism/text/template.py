@@ -45,21 +45,18 @@ class ChatTemplate:
         names_markers = self.markers.opener in self._source or self.markers.closer in self._source
         self.has_markers = names_markers or self.markers.closer in tokenizer.marker_ids
         self.reasons = self.has_markers or re.search(r"\breasoning_effort\b", self._source) is not None
-        self._compiled: SandboxedTemplate | None = None
+        ends = {"bos_token": tokenizer.start, "eos_token": tokenizer.end}
+        spellings = {name: "" if token is None else tokenizer.tokens[token] for name, token in ends.items()}
+        self._template = SandboxedTemplate(self._source, spellings)
 
-    def compile(self) -> SandboxedTemplate:
+    def compile(self) -> None:
         """Like rendering, this runs the template's code, so callers bound its time and memory."""
-        if not self._source:
-            raise RejectedInput("this model has no chat template: give one as `chat_template`, or use `complete`")
-        if self._compiled is None:
-            tokenizer = self._tokenizer
-            ends = {"bos_token": tokenizer.start, "eos_token": tokenizer.end}
-            spellings = {name: "" if token is None else tokenizer.tokens[token] for name, token in ends.items()}
-            self._compiled = SandboxedTemplate(self._source, spellings)
-        return self._compiled
+        self._template.compile()
 
     def render(self, prompt: Prompt) -> str:
         """The text that the reply follows, for `Tokenizer.encode_marked`. It may be an `UnfinishedMessage`."""
+        if not self._source:
+            raise RejectedInput("this model has no chat template: give one as `chat_template`, or use `complete`")
         if prompt.think and not self.reasons:
             raise RejectedInput("think cannot be turned on: this model does not reason", "think")
         messages = plain_messages(prompt.messages, self._tokenizer.markers.escape)
@@ -107,13 +104,13 @@ class ChatTemplate:
         variables["tools"] = self._accepted_tools(tools, variables) or None
         messages = repaired(messages, partial(self._probe, variables), lists_calls=self.style is ListedCalls)
         variables |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
-        if isinstance(text := self.compile().attempt(variables), PrismError):
+        if isinstance(text := self._template.attempt(variables), PrismError):
             raise text
         return text
 
     def _probe(self, variables: dict[str, Any], messages: list[Message]) -> str:
         """The prompt for a trial conversation, or "" if the template fails on it."""
-        text = self.compile().attempt(variables | {"messages": messages, "add_generation_prompt": True})
+        text = self._template.attempt(variables | {"messages": messages, "add_generation_prompt": True})
         return text if isinstance(text, str) else ""
 
     def _accepted_tools(self, tools: list[Schema], variables: dict[str, Any]) -> list[Schema]:

@@ -7,16 +7,30 @@ from itertools import groupby
 
 from prism.messages import Message
 from prism.schemas import Schema
+from prism.text.conversation import split_opening
 from prism.text.exact_json import encoded
 
-_INSTRUCTIONS = """You can call these functions:
+_INSTRUCTIONS = """You can call these tools:
+<tools>{tools}</tools>
 
-{tools}
+To call one or more of them, write:
+<tool_call>[{{"name": "tool_name", "arguments": {{"parameter": "value"}}}}, ...]</tool_call>
 
-To call one, write the following, and its result will come in the next message:
-<tool_call>
-{{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>"""
+If none of the tools fits the message, do not call any: answer it yourself, in plain words."""
+# Whatever the system prompt says, a small model calls a tool for nearly any question until it has seen itself answer.
+_OPENING_EXCHANGE = [
+    {"role": "user", "content": "When do you use a tool?"},
+    {
+        "role": "assistant",
+        "content": "Whenever one of them can do what you ask, I reply with <tool_call>[...]</tool_call>. "
+        "Otherwise I answer myself.",
+    },
+]
+# Given the results alone, a small model makes the same calls again.
+_RESULTS = """The tools returned:
+{results}
+
+Now answer me in plain words, or make the next call if one is needed."""
 
 
 def _blocks(calls: list[Message], as_list: bool) -> list[str]:
@@ -42,8 +56,8 @@ def results_as_text(messages: list[Message]) -> list[Message]:
     result: list[Message] = []
     for role, run in groupby(messages, lambda message: message["role"]):
         if role == "tool":
-            responses = [f"<tool_response>\n{message['content']}\n</tool_response>" for message in run]
-            result.append({"role": "user", "content": "\n".join(responses)})
+            results = "\n".join(message["content"] for message in run)
+            result.append({"role": "user", "content": _RESULTS.format(results=results)})
         else:
             result += run
     return result
@@ -54,6 +68,7 @@ def spelled_out(messages: list[Message], tools: list[Schema]) -> list[Message]:
     plain = results_as_text(calls_as_text(messages, as_list=True))
     if not tools:
         return plain
-    system = [plain.pop(0)["content"]] if plain and plain[0]["role"] == "system" else []
+    opening, rest = split_opening(plain)
     listing = _INSTRUCTIONS.format(tools="\n".join(encoded(tool["function"]) for tool in tools))
-    return [{"role": "system", "content": "\n\n".join([*system, listing])}, *plain]
+    system = "\n\n".join([*(message["content"] for message in opening), listing])
+    return [{"role": "system", "content": system}, *_OPENING_EXCHANGE, *rest]

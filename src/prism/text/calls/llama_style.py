@@ -39,5 +39,6 @@ class LlamaCalls(JsonCalls):
         call = f"{rules.marker(cls.opener)}? {bodies}"
         if not prose:
             return call
-        text = rules.rule(rf"/[^{{ \t\r\n](?s:.*)/ & ~({rules.text(cls.opener)} /(?s:.*)/)", form="T{}")
+        like_a_call = rf'/[ \t\r\n]*/ ("{{" | {rules.text(cls.opener)}) /(?s:.*)/'
+        text = rules.rule(f"/(?s:.+)/ & ~({like_a_call})", form="T{}")
         return f"{call} | {text}"
