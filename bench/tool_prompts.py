@@ -106,14 +106,15 @@ def is_right(question: Question, output: str) -> bool:
     return calls == question.wanted and (has_word or not question.words)
 
 
-async def outputs_for(model: str, conversations: list[list[Message]], threads: int) -> list[str]:
-    """Greedy replies. The conversations share a system prompt, which is computed once."""
+async def outputs_for(model: str, conversations: list[list[Message]], limits: list[int], threads: int) -> list[str]:
+    """Greedy replies, each up to its limit of tokens. The conversations share a system prompt, which is computed once."""
     outputs = [""] * len(conversations)
     system = conversations[0][0]["content"]
     async with prism.Supervisor(model, threads=threads, system=system, max_sessions=8, context=2048) as supervisor:
 
         async def ask(index: int) -> None:
-            outputs[index] = (await supervisor.chat(conversations[index], temperature=0, max_tokens=100)).content
+            reply = await supervisor.chat(conversations[index], temperature=0, max_tokens=limits[index])
+            outputs[index] = reply.content
 
         async with anyio.create_task_group() as tasks:
             for index in range(len(conversations)):
@@ -126,8 +127,10 @@ def score(model: str, wording: Wording, set_name: str, threads: int, *, mistakes
     functions, questions = SETS[set_name]
     tools = json.loads(tools_text(functions))
     conversations = [wording(conversation_of(question), tools) for question in questions]
+    limits = [100 if question.wanted else 40 for question in questions]
+    outputs = anyio.run(outputs_for, model, conversations, limits, threads)
     right: Counter[str] = Counter()
-    for question, output in zip(questions, anyio.run(outputs_for, model, conversations, threads), strict=True):
+    for question, output in zip(questions, outputs, strict=True):
         if is_right(question, output):
             right[question.kind] += 1
         elif mistakes:

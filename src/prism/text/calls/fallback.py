@@ -30,7 +30,7 @@ _OPENING_EXCHANGE = [
 _RESULTS = """The tools returned:
 {results}
 
-Now answer me in plain words, or make the next call if one is needed."""
+If no other step is needed, now tell me the answer in a sentence or more."""
 
 
 def _blocks(calls: list[Message], as_list: bool) -> list[str]:
