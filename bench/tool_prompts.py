@@ -13,7 +13,7 @@ from huggingface_hub import hf_hub_download
 from jinja2.sandbox import SandboxedEnvironment
 
 import prism
-from bench.tool_questions import HELD_OUT, HELD_OUT_TOOLS, TUNING, TUNING_TOOLS, Question
+from bench.tool_questions import SETS, Question
 from prism.messages import Message
 from prism.replies import joined
 from prism.schemas import Schema, tools_text
@@ -25,7 +25,6 @@ Wording = Callable[[list[Message], list[Schema]], list[Message]]
 """Turns a conversation and its tools into plain messages, of which the first is the system prompt."""
 
 TRAINED = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-SETS = {"tuning": (TUNING_TOOLS, TUNING), "held out": (HELD_OUT_TOOLS, HELD_OUT)}
 KINDS = ["One call", "Several calls", "No call", "From a result", "Another step"]
 OLD_INSTRUCTIONS = """You can call these functions:
 
@@ -107,7 +106,7 @@ def is_right(question: Question, output: str) -> bool:
 
 
 async def outputs_for(model: str, conversations: list[list[Message]], limits: list[int], threads: int) -> list[str]:
-    """Greedy replies, each up to its limit of tokens. The conversations share a system prompt, which is computed once."""
+    """Greedy replies, each up to its limit. The conversations share a system prompt, which is computed once."""
     outputs = [""] * len(conversations)
     system = conversations[0][0]["content"]
     async with prism.Supervisor(model, threads=threads, system=system, max_sessions=8, context=2048) as supervisor:

@@ -63,6 +63,36 @@ def switch_light(room: str, on: bool) -> None:
     """
 
 
+def find_flights(origin: str, destination: str) -> None:
+    """List today's flights between two cities.
+
+    Args:
+        origin: The city to leave from.
+        destination: The city to fly to.
+    """
+
+
+def read_file(path: str) -> None:
+    """Give the text of a file.
+
+    Args:
+        path: The file's path.
+    """
+
+
+def add_to_cart(item: str, quantity: int) -> None:
+    """Put a product into the shopping cart.
+
+    Args:
+        item: The product, as the user names it.
+        quantity: How many.
+    """
+
+
+def battery_level() -> None:
+    """Give the phone's charge, in percent."""
+
+
 @dataclass(frozen=True)
 class Question:
     """A right reply makes exactly the `wanted` calls, and has one of `words` if there are any.
@@ -121,8 +151,22 @@ def _light(room: str, on: bool) -> tuple[str, dict]:
     return "switch_light", {"room": room, "on": on}
 
 
-TUNING_TOOLS = [get_weather, convert_currency, set_timer]
-TUNING = [
+def _flights(origin: str, destination: str) -> tuple[str, dict]:
+    return "find_flights", {"origin": origin, "destination": destination}
+
+
+def _file(path: str) -> tuple[str, dict]:
+    return "read_file", {"path": path}
+
+
+def _cart(item: str, quantity: int) -> tuple[str, dict]:
+    return "add_to_cart", {"item": item, "quantity": quantity}
+
+
+_BATTERY = ("battery_level", {})
+
+_FIRST_TOOLS = [get_weather, convert_currency, set_timer]
+_FIRST = [
     Question("What is the weather in Oslo?", [_weather("Oslo")]),
     Question("Do I need an umbrella in Lima today?", [_weather("Lima")]),
     Question("How much is 250 USD in EUR?", [_convert(250, "USD", "EUR")]),
@@ -156,9 +200,8 @@ TUNING = [
     ),
 ]
 
-# These have other tools too, so that a prompt cannot fit just one list.
-HELD_OUT_TOOLS = [track_order, stock_price, send_email, switch_light]
-HELD_OUT = [
+_SECOND_TOOLS = [track_order, stock_price, send_email, switch_light]
+_SECOND = [
     Question("Where is my order A1774?", [_order("A1774")]),
     Question("What does a share of MSFT cost?", [_stock("MSFT")]),
     Question("Turn off the light in the kitchen.", [_light("kitchen", False)]),
@@ -204,3 +247,52 @@ HELD_OUT = [
         next_calls=[_order("R2")],
     ),
 ]
+
+_THIRD_TOOLS = [find_flights, read_file, add_to_cart, battery_level]
+_THIRD = [
+    Question("Are there flights from Dublin to Vienna?", [_flights("Dublin", "Vienna")]),
+    Question("I am in Accra and need to get to Nairobi today.", [_flights("Accra", "Nairobi")]),
+    Question("What does notes.txt say?", [_file("notes.txt")]),
+    Question("Add 3 cartons of milk to my cart.", [_cart("milk", 3)]),
+    Question("How much battery do I have left?", [_BATTERY]),
+    Question("Show me docs/setup.md.", [_file("docs/setup.md")]),
+    Question("Read a.py and b.py.", [_file("a.py"), _file("b.py")]),
+    Question("Put 2 of rice and 1 of salt in the cart.", [_cart("rice", 2), _cart("salt", 1)]),
+    Question("Check my battery, and open todo.txt.", [_BATTERY, _file("todo.txt")]),
+    Question("Find flights from Riga to Porto, and back.", [_flights("Riga", "Porto"), _flights("Porto", "Riga")]),
+    Question("Compare old.cfg with new.cfg.", [_file("old.cfg"), _file("new.cfg")]),
+    Question(
+        "Look for flights from Perth to Tokyo and read visa.txt.", [_flights("Perth", "Tokyo"), _file("visa.txt")]
+    ),
+    Question("Hey, how are you?", words=("well", "good", "fine", "help", "assist")),
+    Question("Which language is spoken in Brazil?", words=("portuguese",)),
+    Question("Who painted the Mona Lisa?", words=("leonardo", "vinci")),
+    Question("What do bees make?", words=("honey",)),
+    Question("What is 6 times 7?", words=("42",)),
+    Question("Give me a synonym for big.", words=("large", "huge", "enormous", "massive")),
+    Question("How much battery is left?", [_BATTERY], ("37",), ("37",)),
+    Question("Who wrote memo.txt?", [_file("memo.txt")], ("Budget approved.\nSigned, Priya",), ("priya",)),
+    Question("When can I fly from Nice to Bonn?", [_flights("Nice", "Bonn")], ('[{"departs": "18:20"}]',), ("20",)),
+    Question("Add 2 of tea to the cart.", [_cart("tea", 2)], ("Error: out of stock",), ("stock",)),
+    Question("Which port does app.ini set?", [_file("app.ini")], ("[server]\nport = 8731",), ("8731",)),
+    Question("What is in x.txt and y.txt?", [_file("x.txt"), _file("y.txt")], ("otter", "walrus"), ("walrus",)),
+    Question(
+        "Read index.txt, and then the file that it names.",
+        [_file("index.txt")],
+        ("See plan.txt",),
+        next_calls=[_file("plan.txt")],
+    ),
+    Question(
+        "If my battery is under 20 percent, add 1 charger to the cart.",
+        [_BATTERY],
+        ("8",),
+        next_calls=[_cart("charger", 1)],
+    ),
+]
+
+# Each set has tools of its own. The last played no part in choosing Prism's wording.
+SETS = {
+    "tuning 1": (_FIRST_TOOLS, _FIRST),
+    "tuning 2": (_SECOND_TOOLS, _SECOND),
+    "held out": (_THIRD_TOOLS, _THIRD),
+}

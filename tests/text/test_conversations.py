@@ -93,6 +93,11 @@ def test_a_late_system_message_leaves_earlier_turns_as_they_were(render, name):
         assert render(FUSSY[name], messages).startswith(render(FUSSY[name], messages[:length]))
 
 
+def test_a_template_that_shows_only_answered_calls_keeps_its_own_form_for_them(render):
+    source = refusing("m.tool_calls and loop.nextitem.role != 'tool'").replace(CHATML, TEMPLATES["tagged"])
+    assert "<function=weather>" in render(source, conversation("user call tool"))
+
+
 def test_where_system_messages_go(render):
     messages = conversation("system developer user assistant system user")
     later = [("assistant", "text3."), ("user", "text4.\n\ntext5.")]

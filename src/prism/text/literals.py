@@ -25,6 +25,7 @@ class Normaliser:
         self._escaping = False
 
     def feed(self, character: str) -> str:
+        """The JSON text that this character releases."""
         if self.quote:
             return self._in_string(character)
         if character in BLANKS:
@@ -64,8 +65,14 @@ class Normaliser:
 
     def finish(self, *, close: bool = False) -> str:
         """What was held back, less the blanks. `close` also ends the open string and brackets."""
-        rest = self._end_word() + "\\" * self._escaping * (1 + close)
-        return rest + '"' * bool(self.quote) + "".join(reversed(self.closers)) if close else rest
+        rest = self._end_word()
+        if self._escaping:
+            rest += "\\\\" if close else "\\"  # a lone backslash would escape the closing quote
+        if not close:
+            return rest
+        if self.quote:
+            rest += '"'
+        return rest + "".join(reversed(self.closers))
 
 
 def normalised(text: str, *, close: bool = False) -> str:

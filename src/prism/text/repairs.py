@@ -120,9 +120,12 @@ def _user_after_lone_system(messages: list[Message]) -> list[Message]:
 
 
 def _repairs(*, lists_calls: bool) -> list[tuple[str, Repair]]:
-    """Each repair with its probe, in the order that they are applied. `_probe` explains the words."""
+    """Each repair with its probe, in the order that they are applied.
+
+    `_probe` explains the words. Where a "|" parts two probes, a template that shows either one needs no repair.
+    """
     return [
-        ("user call user", partial(calls_as_text, as_list=lists_calls)),
+        ("user call user | user call tool", partial(calls_as_text, as_list=lists_calls)),
         ("user call tool", results_as_text),
         ("user assistant tool", _stray_results_as_text),
         ("user", _system_as_user),
@@ -170,24 +173,25 @@ def _probe(shape: list[str]) -> tuple[list[Message], list[str]]:
     return messages, texts
 
 
-def _is_needed(repair: Repair, shape: list[str], render: Render) -> bool:
-    probe, texts = _probe(shape)
-
-    def shows_all(messages: list[Message]) -> bool:
+def _is_needed(repair: Repair, shapes: list[list[str]], render: Render) -> bool:
+    def shows_all(messages: list[Message], texts: list[str]) -> bool:
         prompt = render(messages)
         return bool(prompt) and all(text in prompt for text in texts)
 
-    return not shows_all(probe) and shows_all(repair(probe))
+    probes = [_probe(shape) for shape in shapes]
+    if any(shows_all(messages, texts) for messages, texts in probes):
+        return False
+    return any(shows_all(repair(messages), texts) for messages, texts in probes)
 
 
 def repaired(messages: list[Message], render: Render, *, lists_calls: bool) -> list[Message]:
     """The conversation in a form that the template shows whole. `lists_calls` says that it asks for calls in a list."""
-    for shape, repair in _repairs(lists_calls=lists_calls):
+    for shapes, repair in _repairs(lists_calls=lists_calls):
         changed = repair(messages)
         if changed == messages:
             continue
         # A probe opens as the conversation does, since some templates demand a system message and others refuse one.
         opening = ["system"] if messages and messages[0]["role"] == "system" else []
-        if _is_needed(repair, opening + shape.split(), render):
+        if _is_needed(repair, [opening + shape.split() for shape in shapes.split("|")], render):
             messages = changed
     return messages

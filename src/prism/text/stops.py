@@ -12,11 +12,13 @@ class StopStrings:
         self.rest = ""  # what followed the stop string
 
     def feed(self, text: str) -> str:
-        text, self._held = self._held + text, ""
+        """The text that is now known to come before any stop string."""
+        text = self.flush() + text
         # The match that ends first wins, as it would if characters came one at a time.
         if matches := [(text.index(stop) + len(stop), text.index(stop)) for stop in self._stops if stop in text]:
             end, start = min(matches)
-            self.found, self.rest = True, text[end:]
+            self.found = True
+            self.rest = text[end:]
             return text[:start]
         safe = self.safe_length(text, self._stops)
         self._held = text[safe:]
@@ -35,5 +37,6 @@ class StopStrings:
         return len(text) if start < 0 else start
 
     def flush(self) -> str:
+        """Release what is held back."""
         text, self._held = self._held, ""
         return text

@@ -69,6 +69,6 @@ def spelled_out(messages: list[Message], tools: list[Schema]) -> list[Message]:
     if not tools:
         return plain
     opening, rest = split_opening(plain)
-    listing = _INSTRUCTIONS.format(tools="\n".join(encoded(tool["function"]) for tool in tools))
+    listing = _INSTRUCTIONS.format(tools=encoded(tools))
     system = "\n\n".join([*(message["content"] for message in opening), listing])
     return [{"role": "system", "content": system}, *_OPENING_EXCHANGE, *rest]

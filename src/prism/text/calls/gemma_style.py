@@ -26,7 +26,8 @@ class GemmaCalls(CallParser):
             self._add('"')
             is_whole = yield from scan.until([QUOTE], lambda text: self._add(quoted(text)[1:-1]))
             scan.take(len(is_whole))
-            self._add('"' * bool(is_whole or not self._cut))
+            if is_whole or not self._cut:
+                self._add('"')
             return True
         if (yield from scan.peek()) != '"':
             return False
@@ -54,7 +55,8 @@ class GemmaCalls(CallParser):
         if not name or not ((yield from scan.takes("{")) or (yield from scan.sees(self.closer))):
             return
         self._commit(name)
-        closers, comma = ["}"], ""
+        closers = ["}"]
+        comma = ""
         while (character := (yield from scan.skip(BLANKS + ","))) and not (yield from scan.sees(self.closer)):
             if character in "}]":
                 scan.take()
@@ -81,6 +83,7 @@ class GemmaCalls(CallParser):
 
     @classmethod
     def body(cls, rules: Rules, name: str, parameters: Schema) -> str:
+        """What lies between the opener and the closer."""
         return f"{rules.text(f'call:{name}')} {_Values(rules, parameters).of(parameters)}"
 
 
@@ -118,9 +121,14 @@ class _Values:
 
     def _members(self, properties: Schema, required: list[str]) -> str:
         """In the template's order. `later` is the members from some key on, after another; `first` with none before."""
-        rules, first, later = self._rules, '""', '""'
+        rules = self._rules
+        first = later = '""'
         for key in sorted(properties, key=str.lower, reverse=True):
             member = f"{rules.text(f'{key}:')} {self.of(properties[key])}"
-            first = rules.rule(f"{member} {later}" + f" | {first}" * (key not in required))
-            later = rules.rule(f'("," {member}){"?" * (key not in required)} {later}')
+            if key in required:
+                first = rules.rule(f"{member} {later}")
+                later = rules.rule(f'"," {member} {later}')
+            else:
+                first = rules.rule(f"{member} {later} | {first}")
+                later = rules.rule(f'("," {member})? {later}')
         return first

@@ -70,7 +70,9 @@ class JsonCalls(CallParser):
         return "".join(pieces) + normaliser.finish()
 
     def _read_object(self) -> Reading[None]:
-        scan, early, closers = self.scan, "", "}"
+        """One call's object, whose keys may come in any order."""
+        scan = self.scan
+        early = ""  # arguments that came before the name
         yield from scan.skip()
         if not (yield from scan.takes("{")):
             return
@@ -86,21 +88,21 @@ class JsonCalls(CallParser):
                 yield from self._copy_value(self._add, normaliser)
                 reached_end = self._cut and not (yield from scan.peek())
                 self._add(normaliser.finish(close=not reached_end))
-                given, closers = True, ""
+                given = True
                 continue
             value = yield from self._read_value()
             if key == "name" and not self._committed:
                 if not isinstance(name := decoded(value), str) or not self._accepts(name := name.rstrip(BLANKS)):
                     return
                 self._commit(name, early or "{")
-                given, closers = bool(early), "" if early else "}"
+                given = bool(early)
             elif is_arguments and (arguments := self._as_object(value)):
                 early = arguments
                 if self._committed:
                     self._add(arguments[1:])
-                    given, closers = True, ""
+                    given = True
         if self._committed:
-            self._close(closers, reached_end=not (yield from scan.peek()))
+            self._close("" if given else "}", reached_end=not (yield from scan.peek()))
             yield from scan.takes("}")
 
     def _as_object(self, value: str) -> str:

@@ -25,7 +25,8 @@ def _allows_string(schema: Any, root: Schema) -> bool:
         seen.add(id(schema))
         values = [schema["const"]] if "const" in schema else listed(schema, "enum")
         parts = [part for key in ("anyOf", "oneOf", "allOf") for part in listed(schema, key)]
-        parts += [referred(schema, root)] * ("$ref" in schema)
+        if "$ref" in schema:
+            parts.append(referred(schema, root))
         if "type" in schema or values:
             if "string" in listed(schema, "type") or any(isinstance(value, str) for value in values):
                 return True
@@ -62,8 +63,8 @@ class TaggedCalls(JsonCalls):
 
         def add(text: str) -> None:
             nonlocal held
-            text, held = held + text.removesuffix("\n"), "\n" * text.endswith("\n")
-            self._add(quoted(text)[1:-1])
+            self._add(quoted(held + text.removesuffix("\n"))[1:-1])
+            held = "\n" if text.endswith("\n") else ""
 
         self._add('"')
         yield from self.scan.takes("\n")
