@@ -132,7 +132,13 @@ def test_a_continued_message_is_rendered_as_transformers_does(family, text):
 ORDINARY_SHAPES = [
     *("system developer user", "system user assistant system user", "user system", "system", "user user"),
     *("user assistant assistant user", "system assistant user", "user empty user", "user text+call tool"),
-    *("user call+call tool tool user", "user call system tool", "system call tool", "user call user"),
+    *(
+        "user call+call tool tool user",
+        "user call system tool",
+        "system call tool",
+        "user call user",
+        "system user assistant",
+    ),
 ]
 # These need variables of their own.
 UNUSUAL = ("command-r-plus", "firefunction")

@@ -53,6 +53,12 @@ def _system_as_user(messages: list[Message]) -> list[Message]:
     return result
 
 
+def _system_as_user_if_reply_is_last(messages: list[Message]) -> list[Message]:
+    """Mistral Nemo's template puts the system prompt into the last message, and only if that is the user's."""
+    ends_with_reply = bool(messages) and messages[-1]["role"] == "assistant"
+    return _system_as_user(messages) if ends_with_reply else messages
+
+
 def _merge_opening(messages: list[Message]) -> list[Message]:
     opening, rest = split_opening(messages)
     return _merge_runs("system", opening) + rest
@@ -129,6 +135,7 @@ def _repairs(*, lists_calls: bool) -> list[tuple[str, Repair]]:
         ("user call tool", results_as_text),
         ("user assistant tool", _stray_results_as_text),
         ("user", _system_as_user),
+        ("user assistant", _system_as_user_if_reply_is_last),
         ("system user", _merge_opening),
         ("user assistant system user system assistant user", _late_system_as_user),
         ("user empty user", _without_empty_replies),
