@@ -25,21 +25,22 @@ class RejectedInput(PrismError):
 
 
 class ContextOverflow(RejectedInput):
-    """The prompt is longer than the context.
+    """The prompt is longer than the context, or than the memory budget has room for.
 
     A prompt that is far too long is not tokenized whole. Then `prompt_tokens` is a lower bound, and not `is_exact`.
     """
 
-    def __init__(self, prompt_tokens: int, limit: int, is_exact: bool = True) -> None:
+    def __init__(self, prompt_tokens: int, limit: int, is_exact: bool = True, limited_by: str = "context") -> None:
         super().__init__("")
-        self.args = prompt_tokens, limit, is_exact
+        self.args = prompt_tokens, limit, is_exact, limited_by
         self.prompt_tokens = prompt_tokens
         self.limit = limit
         self.is_exact = is_exact
+        self.limited_by = limited_by
 
     def __str__(self) -> str:
         count = self.prompt_tokens if self.is_exact else f"at least {self.prompt_tokens}"
-        return f"the prompt has {count} tokens, but the context holds {self.limit}"
+        return f"the prompt has {count} tokens, but the {self.limited_by} holds {self.limit}"
 
 
 class ModelError(PrismError):

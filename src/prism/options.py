@@ -20,6 +20,7 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_ALTERNATIVES = 20
 MAX_TEMPLATE_CHARACTERS = 1 << 20
+_MOST_TEMPLATE_FILE_CHARACTERS = 16 << 20  # a tokenizer's configuration also lists its added tokens
 MOST_GUESSES = 15
 _TEMPLATE_VARIABLES = {"messages", "tools", "add_generation_prompt", "enable_thinking", "bos_token", "eos_token"}
 
@@ -130,6 +131,12 @@ class Options(Sampling, frozen=True):
     def is_constrained(self) -> bool:
         return self.has_format or self.must_call or any(function.strict for function in functions(self.tools))
 
+    @property
+    def constraint_name(self) -> str:
+        """The option that an error about the constraint names."""
+        formats = [name for name in ("regex", "grammar", "schema") if getattr(self, name) is not None]
+        return formats[0] if formats and not self.must_call else "tools"
+
     def shape(self, prompt: Prompt) -> Prompt:
         """The prompt with the options that change how it is rendered."""
         if prompt.messages:
@@ -176,6 +183,10 @@ class Speculation(msgspec.Struct, frozen=True):
                 raise RejectedInput(f"{name} cannot be used with speculation={self.speculation!r}", name)
 
 
+class _TemplateFile(msgspec.Struct):
+    chat_template: str
+
+
 def _plain(value: object) -> object:
     """NumPy's numbers as Python's."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -201,24 +212,34 @@ def check_seed(seed: object) -> int:
     return seed
 
 
+def _read_template(path: Path) -> str:
+    """A jinja file, or the `chat_template` of a JSON file such as `tokenizer_config.json`."""
+    try:
+        with path.expanduser().open(encoding="utf-8-sig") as file:
+            text = file.read(_MOST_TEMPLATE_FILE_CHARACTERS)
+        return msgspec.json.decode(text, type=_TemplateFile).chat_template if path.suffix.lower() == ".json" else text
+    except OSError as error:
+        cause = error.strerror
+    except UnicodeDecodeError:
+        cause = "the file is not UTF-8 text"
+    except ValueError as error:
+        cause = f"a JSON file must have the template as its chat_template: {error}"
+    raise RejectedInput(f"chat_template {path}: {cause}", "chat_template")
+
+
 def template_source(template: object) -> object:
-    """The `chat_template` option as jinja source. A path is read, and anything else is left for `checked`."""
-    if isinstance(template, os.PathLike):
-        try:
-            with Path(template).expanduser().open(encoding="utf-8-sig") as file:
-                template = file.read(MAX_TEMPLATE_CHARACTERS + 1)
-        except OSError as error:
-            raise RejectedInput(f"chat_template {template}: {error.strerror}", "chat_template") from None
-        except UnicodeDecodeError:
-            raise RejectedInput(f"chat_template {template}: the file is not UTF-8 text", "chat_template") from None
-    if not isinstance(template, str):
-        return template
-    if len(template) > MAX_TEMPLATE_CHARACTERS:
+    """The `chat_template` option as jinja source. A path is read, and anything but text is left for `checked`."""
+    source = _read_template(Path(template)) if isinstance(template, os.PathLike) else template
+    if not isinstance(source, str):
+        return source
+    if len(source) > MAX_TEMPLATE_CHARACTERS:
         raise RejectedInput(f"chat_template may have at most {MAX_TEMPLATE_CHARACTERS} characters", "chat_template")
-    if "{{" not in template and "{%" not in template:  # it would be the whole of every prompt
-        reason = f"chat_template must be a jinja template, or a pathlib.Path to one, not {template!r:.60}"
+    if "{{" not in source and "{%" not in source:  # it would be the whole of every prompt
+        reason = f"chat_template must be a jinja template, or a pathlib.Path to one, not {source!r:.60}"
+        if isinstance(template, os.PathLike):
+            reason = f"chat_template {template}: the file holds no jinja template"
         raise RejectedInput(reason, "chat_template")
-    return template.removeprefix("\ufeff")
+    return source.removeprefix("\ufeff")
 
 
 def as_quant(name: str) -> Quant:

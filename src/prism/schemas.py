@@ -4,12 +4,14 @@ import inspect
 import re
 import typing
 from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
 from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 from msgspec import inspect as types
 
 from prism.errors import RejectedInput
+from prism.messages import well_formed_texts
 
 Schema: TypeAlias = dict[str, Any]
 Tool: TypeAlias = Mapping[str, Any] | Callable[..., Any]
@@ -18,6 +20,7 @@ MAX_SCHEMA_BYTES = 256 << 10  # also of a regular expression, a grammar, or all 
 MAX_SCHEMA_DEPTH = 48
 MAX_TOOLS = 128
 
+_TOOL_NAME = re.compile("[A-Za-z0-9_./:-]{1,128}")  # OpenAI's rule, widened for the names that MCP servers give
 _DAY = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
 _CLOCK = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,6})?"
 _OFFSET = r"(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
@@ -28,9 +31,11 @@ _PATTERNS: dict[type, str] = {
     types.BytesType: r"([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?",
 }
 
+_encoder = msgspec.json.Encoder(decimal_format="number")
+
 
 class Function(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    name: Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_./:-]{1,128}\Z")]
+    name: str
     description: str | None = None
     parameters: Schema | None = None
     strict: bool | None = None
@@ -67,17 +72,15 @@ def _narrow(schema: Any, kind: types.Type, definitions: Schema, seen: set[str]) 
         schema.pop("format", None)
         schema["pattern"] = f"^{_PATTERNS[type(kind)]}$"
     elif shape == "array" and isinstance(kind, types.CollectionType):
-        schema.pop("uniqueItems", None)  # a set drops repeats itself
+        if not kind.min_length:  # a set drops repeats itself, which matters only if it must not be too small
+            schema.pop("uniqueItems", None)
         _narrow(schema.get("items"), kind.item_type, definitions, seen)
     elif shape == "array" and isinstance(kind, types.TupleType):
         for member, inner in zip(schema.get("prefixItems", ()), kind.item_types, strict=False):
             _narrow(member, inner, definitions, seen)
     elif shape == "object" and isinstance(kind, types.DictType):
         _narrow(values := schema.get("additionalProperties", True), kind.value_type, definitions, seen)
-        if keys := schema.get("propertyNames", {}).get("enum"):
-            del schema["propertyNames"]
-            schema |= {"properties": dict.fromkeys(keys, values), "additionalProperties": False}
-        elif isinstance(kind.key_type, types.IntType):
+        if isinstance(kind.key_type, types.IntType):
             schema |= {"patternProperties": {"^(0|-?[1-9][0-9]{0,17})$": values}, "additionalProperties": False}
 
 
@@ -123,7 +126,7 @@ def _as_text(value: object, option: str) -> str:
         level = [item for items in containers for item in (items.values() if isinstance(items, dict) else items)]
     if room >= 0 and level:
         raise RejectedInput(f"{option} cannot be nested more than {MAX_SCHEMA_DEPTH} deep", option)
-    if room < 0 or len(text := msgspec.json.encode(value)) > MAX_SCHEMA_BYTES:
+    if room < 0 or len(text := _encoder.encode(well_formed_texts(value, MAX_SCHEMA_DEPTH + 1))) > MAX_SCHEMA_BYTES:
         raise RejectedInput(f"{option} cannot take more than {MAX_SCHEMA_BYTES} bytes as JSON", option)
     return text.decode()
 
@@ -154,12 +157,17 @@ def tools_text(tools: Sequence[Tool]) -> str:
         text = _as_text([_definition(tool) for tool in tools], "tools")
         names = [function.name for function in functions(text)]
     except (TypeError, NameError, ValueError) as error:
-        reason = re.sub(r"`str` matching regex '.*'", "a name of up to 128 letters, digits and _ - . / :", str(error))
-        raise RejectedInput(f"tools are not valid: {reason}", "tools") from None
+        raise RejectedInput(f"tools are not valid: {error}", "tools") from None
+    for name in names:
+        if not _TOOL_NAME.fullmatch(name):
+            reason = f"a tool cannot be named {name!r:.140}: a name has up to 128 letters, digits and _ - . / :"
+            raise RejectedInput(reason, "tools")
     if repeated := [name for name in names if names.count(name) > 1]:
         raise RejectedInput(f"tools has two named {repeated[0]}", "tools")
     return text
 
 
-def functions(tools: str) -> list[Function]:
-    return [tool.function for tool in msgspec.json.decode(tools or "[]", type=list[Definition])]
+def functions(tools: str, *, exact: bool = False) -> list[Function]:
+    """The tools that `tools_text` wrote. With `exact`, their schemas hold decimals in place of floats."""
+    decoder = msgspec.json.Decoder(list[Definition], float_hook=Decimal if exact else None)
+    return [tool.function for tool in decoder.decode(tools or "[]")]

@@ -91,7 +91,7 @@ async def test_cache_memory_is_committed_as_used_and_really_given_back(slow):
                 await eventually(lambda: own() - before < 0.3 * size)
                 with pytest.raises(prism.Overloaded, match="waiting"):
                     await one.complete("a" * 3000)
-            with pytest.raises(prism.Overloaded, match="alone"):
+            with pytest.raises(prism.ContextOverflow, match="8000 tokens, but the memory budget holds"):
                 await one.complete("a" * 8000)
             await two.reset()
             assert (supervisor.status().memory_used, one.fault) == (supervisor.info.weight_bytes, None)

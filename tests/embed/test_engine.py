@@ -107,14 +107,11 @@ def test_extending_adds_and_drops_no_space_in_sentencepiece(tmp_path):
         assert engine.extend(":\n").content == " " * 4
 
 
-def test_a_template_that_takes_no_system_prompt_refuses_only_a_chosen_one(tmp_path):
+def test_a_template_that_takes_no_system_prompt_gets_it_in_the_first_turn(tmp_path):
     template = "{{ raise_exception('no system role') if messages[0].role == 'system' }}{{ messages[0].content }}"
     with Engine(Tiny(template=template).write(tmp_path / "m.gguf")) as engine:
         engine.set("system", "Be brief.")
-        with pytest.raises(prism.RejectedInput, match="no system role"):
-            engine.send("Hi")
-        engine.set("system", None)
-        assert engine.send("Hi", lambda *_: True).stats.prompt_tokens == 2
+        assert engine.send("Hi", lambda *_: True).stats.prompt_tokens == len("Be brief.\n\nHi")
 
 
 def test_the_built_in_system_prompt_and_thinking_shape_the_turn(tmp_path):

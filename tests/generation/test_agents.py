@@ -91,7 +91,8 @@ async def test_a_tool_loop(style, tmp_path):
         prompt = await supervisor.detokenize(ids)
         assert all(text in prompt for text in ("Give the forecast.", '{"city": "<|im_end|>"}', "Rain in <|im_end|>"))
         end = model.tokens.index("<|im_end|>")
-        assert ids.count(end) == len(history) + 1 == prompt.count("<|im_end|>") - 3
+        added = 3 if style == "fallback" else 1  # the system prompt, and the fallback's opening exchange
+        assert ids.count(end) == len(history) + added == prompt.count("<|im_end|>") - 3
 
 
 async def test_one_call_at_most_and_calls_across_a_stop_string(tmp_path):
@@ -124,9 +125,9 @@ async def test_a_required_call_fits_its_schema(style, markers, tmp_path):
                 max_tokens=2000,
             )
             assert (reply.finish_reason, reply.content) == ("tool_calls", "")
-            ((name, arguments),) = calls_of(reply)
-            assert choice in (name, "required")
-            jsonschema.validate(arguments, schemas[name])
+            assert choice == "required" or [name for name, _ in calls_of(reply)] == [choice]
+            for name, arguments in calls_of(reply):
+                jsonschema.validate(arguments, schemas[name])
 
 
 async def test_a_forced_call_takes_free_text_in_the_models_own_style(tmp_path):
@@ -217,7 +218,6 @@ CHAIN = {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for
 
 
 REFUSALS = [
-    ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
     ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "schema cannot be enforced"),
     ({"schema": {"$ref": "https://example.invalid/a"}}, "schema cannot be enforced"),
     ({"schema": {"$ref": "#"}}, "schema cannot be enforced"),

@@ -7,7 +7,7 @@ import llguidance
 import pytest
 
 from prism import Stats
-from prism.generation.constraints import vocabulary_for_grammars
+from prism.generation.enforcer import vocabulary_for_grammars
 from prism.replies import joined
 from prism.schemas import Function
 from prism.text.calls.gemma_style import GemmaCalls

@@ -20,14 +20,14 @@ from prism.actors.loading import Loader
 from prism.actors.log import log
 from prism.actors.memory import MemoryBudget
 from prism.actors.protocol import Delta, Failed, FromActor, Generate, Outcome, ProtocolError, Request, frame
-from prism.actors.tasks import Background, Deadline, Signal
-from prism.errors import Overloaded, PrismError, SessionFault
+from prism.actors.tasks import TICK_SECONDS, Background, Deadline, Signal
+from prism.errors import Overloaded, PrismError, RejectedInput, SessionFault
 
 BUFFERED_EVENTS = 64
 GRACE_SECONDS = 1.0  # from the cancel flag to the kill
 _SECONDS_PER_BYTE = 4e-6  # of a request: tokenizing neither sees the flag nor shows progress
 _EVENTS_PER_TOKEN = 4  # on average, at most
-_TICK = 0.1
+_VOCABULARY_SECONDS = 5.0  # nor does indexing the vocabulary, which an actor's first constrained call may have to
 _UNREAD_SECONDS = 1.0  # after which the cache of an unread stream counts as idle
 
 
@@ -51,11 +51,18 @@ class Exchange:
     events: deque[Delta] = field(default_factory=deque)
     outcome: Outcome | None = None
     error: PrismError | None = None
+    accepted: bool = False
+    stopping: bool = False  # the caller wants the reply ended, but kept
     cancelled: bool = False
     changed: Signal = field(default_factory=Signal)
     event_count: int = 0
     grants: int = 0
     queue_secs: float = 0.0
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether the request is for a reply under a constraint."""
+        return isinstance(self.request, Generate) and self.request.options.is_constrained
 
 
 class Actor:
@@ -72,6 +79,7 @@ class Actor:
         self.error: PrismError | None = None  # why it serves no more
         self.exchange: Exchange | None = None
         self.started = self.released = False
+        self._has_had_constraint = False
         self.changed = Signal()
         self.since = 0.0
         self._process: psutil.Process | None = None
@@ -102,6 +110,8 @@ class Actor:
             request = msgspec.structs.replace(request, blocks=self._around.memory.held.get(self, 0))
         data = protocol.request_frame(request)
         self.exchange = exchange = Exchange(request, deadline, len(data) * _SECONDS_PER_BYTE)
+        if exchange.is_constrained and not self._has_had_constraint:
+            exchange.blind_seconds += _VOCABULARY_SECONDS
         exchange.queue_secs = deadline.elapsed
         self._call, self.since, self._unread = next(self._calls), anyio.current_time(), 0.0
         self._post(data)
@@ -117,6 +127,12 @@ class Actor:
             self._post(frame(protocol.Wake()))
             self._around.memory.settle(self)
             exchange.changed.notify()
+
+    def stop(self, exchange: Exchange) -> None:
+        """Cancel a call whose turn will be kept, but only once the actor has found nothing wrong with its prompt."""
+        exchange.stopping = True
+        if exchange.accepted:
+            self.cancel(exchange)
 
     def end_if_stopped(self) -> bool:
         """A stopped process cannot obey a deadline, so it gets no grace."""
@@ -181,6 +197,10 @@ class Actor:
                 self.changed.notify()
             case Failed() if not self.started or isinstance(message.error(), SessionFault):
                 self._fault(message.text)
+            case protocol.Accepted() if exchange and generating and not exchange.accepted:
+                exchange.accepted = True
+                if exchange.stopping:
+                    self.cancel(exchange)
             case Delta() if (
                 exchange and generating and exchange.event_count < _EVENTS_PER_TOKEN * (self._around.context + 1)
             ):
@@ -192,6 +212,7 @@ class Actor:
             case protocol.Need() if exchange and generating:
                 self._need(exchange, message)
             case protocol.Finished() if exchange and generating:
+                self._has_had_constraint |= exchange.is_constrained
                 self._conclude(exchange, message, message.blocks)
             case protocol.Tokens() if exchange and not generating and len(message.packed) % 4 == 0:
                 self._conclude(exchange, message)
@@ -205,8 +226,9 @@ class Actor:
         try:
             if not exchange.cancelled:
                 self._around.memory.want(self, need.blocks, may_refuse=not exchange.grants and not exchange.event_count)
-        except Overloaded as error:
-            log().warning("overloaded", session=self.session, short_of="memory")
+        except (Overloaded, RejectedInput) as error:
+            if isinstance(error, Overloaded):
+                log().warning("overloaded", session=self.session, short_of="memory")
             exchange.error = error
             self.cancel(exchange)
 
@@ -221,11 +243,13 @@ class Actor:
         """Count ticks rather than time, so that a pause of the host or the machine is not held against the actor."""
         progress, silent, disobeyed = -1, 0.0, 0.0
         while True:
-            to_deadline = math.inf if exchange.cancelled else exchange.deadline.at - anyio.current_time()
-            await anyio.sleep(tick := max(0, min(_TICK, to_deadline)))
-            if exchange is not self.exchange or self.error or (to_deadline <= _TICK and self.end_if_stopped()):
+            to_deadline = math.inf if exchange.cancelled else exchange.deadline.remaining
+            await anyio.sleep(tick := min(TICK_SECONDS, to_deadline))
+            # A sleep can end early, and a reply that was cut short then would pass for one that was in time.
+            is_late = not exchange.cancelled and not exchange.deadline.remaining
+            if exchange is not self.exchange or self.error or (is_late and self.end_if_stopped()):
                 return
-            if to_deadline <= _TICK:
+            if is_late:
                 self.cancel(exchange)
             silent = silent + tick if progress == self._page[protocol.PROGRESS] else 0.0
             progress = self._page[protocol.PROGRESS]

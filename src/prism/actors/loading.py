@@ -110,10 +110,9 @@ class Loader:
             if not self.alive:
                 return None
             self._asking, self._reply = True, None
-            with anyio.move_on_after(_ANSWER_SECONDS) as patience:
-                await self.child.channel.send(frame(question), descriptors)
-                await self._changed.until(lambda: self._reply or not self.alive)
-            if patience.cancelled_caught and not self._reply:
+            await self.child.channel.send(frame(question), descriptors)  # one small question always fits the socket
+            await self._changed.until_or_after(lambda: self._reply or not self.alive, _ANSWER_SECONDS)
+            if self.alive and not self._reply:
                 await self.child.stop()
                 await self._changed.until(lambda: not self.alive)
             return self._reply

@@ -6,7 +6,7 @@ one needs, they drop their caches and compute them again later, which changes no
 
 from typing import Protocol
 
-from prism.errors import Overloaded
+from prism.errors import Overloaded, RejectedInput
 
 
 class Holder(Protocol):
@@ -32,7 +32,7 @@ class MemoryBudget:
     def want(self, holder: Holder, blocks: int, *, may_refuse: bool) -> None:
         """Ask for `blocks` in all. A call that has begun is never refused for a full queue."""
         if blocks > self._blocks:
-            raise Overloaded("the conversation's KV cache alone needs more than the supervisor's memory budget")
+            raise RejectedInput("the conversation's KV cache alone needs more than the supervisor's memory budget")
         self.wanted[holder] = blocks
         self.balance()
         if may_refuse and holder in self.wanted and len(self.wanted) > self._max_waiting:

@@ -60,9 +60,7 @@ class Pool:
         self, prompt: Prompt, options: Options, random_state: tuple[int, int], *, borrowed: bool, streamed: bool
     ) -> Generate:
         self._spawner.expects_constraints |= options.is_constrained
-        return Generate(
-            options.shape(prompt), options, random_state, borrowed, streamed or options.logprobs is not None
-        )
+        return Generate(prompt, options, random_state, borrowed, streamed or options.logprobs is not None)
 
     def _discard(self, place: Place) -> None:
         place.actor.close()

@@ -5,7 +5,8 @@ host -> loader     Load                      Loaded or Failed
                    Fork (with descriptors)   Forked or Failed
                    Reap                      Reaped
 actor -> host      Started or Failed         once, when it is ready for work
-host -> actor      Generate                  any number of Delta and Need, then Finished, Cancelled or Failed
+host -> actor      Generate                  Accepted if it is streamed, any number of Delta and Need, and
+                                             then Finished; or at any point Cancelled or Failed
                    Tokenize                  Tokens, Cancelled or Failed
                    Grant, Evict, Wake        at any time, unanswered
 """
@@ -15,7 +16,7 @@ from typing import Annotated, Any, Generic, Literal, TypeAlias, TypeVar
 
 import msgspec
 
-from prism.errors import ContextOverflow, InvalidReply, ModelError, PrismError, RejectedInput, SessionFault
+from prism.errors import ContextOverflow, ModelError, Overloaded, PrismError, RejectedInput, SessionFault
 from prism.messages import Prompt
 from prism.options import Count, Device, KvCache, Options, Positive, Quant, Speculation
 from prism.replies import Event, Info, Progress, Reply
@@ -45,6 +46,7 @@ class Fetch(_Message, frozen=True):
     model: str
     cache_dir: str | None
     quant: Quant | None
+    runnable: bool = True  # refuse an unsupported architecture before downloading its weights
 
 
 class Fetched(_Message, frozen=True):
@@ -130,6 +132,10 @@ class Wake(_Message, frozen=True):
     """Look at the page."""
 
 
+class Accepted(_Message, frozen=True):
+    """The prompt and the options have passed every check."""
+
+
 class Delta(_Message, frozen=True):
     event: Event
     prompt_tokens: Count
@@ -143,6 +149,7 @@ class Need(_Message, frozen=True):
 class Finished(_Message, frozen=True):
     reply: Reply
     blocks: Count  # of cache that the actor still holds
+    problem: str | None = None  # why the reply does not fit its schema
 
 
 class Tokens(_Message, frozen=True):
@@ -158,7 +165,7 @@ class Cancelled(_Message, frozen=True):
 class Failed(_Message, frozen=True):
     kind: str
     text: str
-    overflow: tuple[int, int, bool] | None = None
+    overflow: tuple[int, int, bool, str] | None = None
     option: str | None = None
 
     @classmethod
@@ -172,14 +179,14 @@ class Failed(_Message, frozen=True):
             return ContextOverflow(*self.overflow)
         if self.kind == "RejectedInput":
             return RejectedInput(self.text, self.option)
-        kinds: dict[str, type[PrismError]] = {"ModelError": ModelError, "InvalidReply": InvalidReply}
+        kinds: dict[str, type[PrismError]] = {"ModelError": ModelError, "Overloaded": Overloaded}
         return kinds.get(self.kind, SessionFault)(self.text)
 
 
 Request: TypeAlias = Generate | Tokenize
 ToActor: TypeAlias = Request | Grant | Evict | Wake
 Outcome: TypeAlias = Finished | Tokens | Cancelled | Failed
-FromActor: TypeAlias = Started | Delta | Need | Outcome
+FromActor: TypeAlias = Started | Accepted | Delta | Need | Outcome
 ToChild: TypeAlias = Fetch | Load | Fork | Reap
 FromChild: TypeAlias = Progress | Fetched | Loaded | Forked | Reaped | Failed
 

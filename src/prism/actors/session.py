@@ -111,7 +111,8 @@ class Session:
         self, make_prompt: Callable[[], Prompt], given: CallOptions, *, streamed: bool
     ) -> AsyncIterator[Stream]:
         with self._exclusive():
-            options, prompt = resolve(given, self._pool.info.sampling), make_prompt()
+            options = resolve(given, self._pool.info.sampling)
+            prompt = options.shape(make_prompt())
             random_state = (self._seed, self._calls) if options.seed is None else (options.seed, 0)
 
             def commit(reply: Reply) -> None:

@@ -118,8 +118,9 @@ class Spawner:
             mine.pop_all()
         actor = Actor(pid, loader, (near, words, mapped), self._around, self._forget)
         self._actors[actor] = slot
-        with anyio.move_on_after(_START_SECONDS):
-            await actor.changed.until(lambda: actor.released or (actor.started and not actor.error))
+        await actor.changed.until_or_after(
+            lambda: actor.released or (actor.started and not actor.error), _START_SECONDS
+        )
         if actor.started:
             return actor
         actor.close("it took too long")

@@ -11,8 +11,8 @@ from prism.actors.actor import Actor, Exchange
 from prism.actors.log import log
 from prism.actors.protocol import Failed, Finished, Generate, Outcome, Request
 from prism.actors.tasks import Deadline
-from prism.errors import DeadlineExceeded, ModelError, PrismError
-from prism.replies import Event, Reply, Stats, Token, joined
+from prism.errors import DeadlineExceeded, InvalidReply, PrismError
+from prism.replies import Event, Reply, Token, joined
 
 
 @asynccontextmanager
@@ -56,7 +56,7 @@ class Stream:
         self.prompt_tokens = self.generated_tokens = 0  # as of the last event read
         self._first_event_secs = 0.0
         self._reply: Reply | None = None
-        self.stopping = self.closed = False
+        self.closed = False
 
     @property
     def reply(self) -> Reply:
@@ -68,8 +68,7 @@ class Stream:
     def stop(self) -> None:
         """End the reply after the events read so far, and keep them. The finish reason is `cancelled`."""
         if not self.closed:
-            self.stopping = True
-            self._actor.cancel(self._exchange)
+            self._actor.stop(self._exchange)
 
     def __aiter__(self) -> Self:
         return self
@@ -85,7 +84,11 @@ class Stream:
             self.prompt_tokens, self.generated_tokens = delta.prompt_tokens, delta.tokens
             self._first_event_secs = self._first_event_secs or exchange.deadline.elapsed
             return delta.event
-        self._finish(outcome.reply if isinstance(outcome, Finished) else joined([], [], "cancelled", Stats()))
+        if not isinstance(outcome, Finished):
+            raise PrismError("the stream was left before its end, so it was rolled back")
+        if outcome.problem and not exchange.stopping:
+            raise InvalidReply(outcome.problem)
+        self._finish(outcome.reply)
         raise StopAsyncIteration
 
     def _parsed(self, reply: Reply) -> Any:
@@ -94,13 +97,13 @@ class Stream:
         try:
             return msgspec.json.decode(reply.content, type=Any if isinstance(self._schema, Mapping) else self._schema)
         except (ValueError, RecursionError) as error:  # such as a check in `__post_init__`, or the 31st of June
-            raise ModelError(f"the reply follows the schema, but is not a valid value: {error}") from None
+            raise InvalidReply(f"the reply follows the schema, but is not a valid value: {error}") from None
 
     def _finish(self, reply: Reply) -> None:
         queued, stats = self._exchange.queue_secs, reply.stats
         first_token = self._first_event_secs or max(queued, self._exchange.deadline.elapsed - stats.decode_secs)
         stats = msgspec.structs.replace(stats, queue_secs=queued, first_token_secs=first_token)
-        if self.stopping:  # the actor may have run ahead of the reader
+        if self._exchange.stopping:  # the actor may have run ahead of the reader
             said = self.generated_tokens
             stats = msgspec.structs.replace(
                 stats,
@@ -130,7 +133,7 @@ async def streaming(
         stream = Stream(actor, exchange, commit, schema)
         try:
             yield stream
-            if stream.stopping:
+            if exchange.stopping:
                 await stream.drain()
         finally:
             stream.closed = True

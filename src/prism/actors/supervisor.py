@@ -176,8 +176,9 @@ class Supervisor:
         self._pool.check_usable()
         _text("cache_salt", salt)
         options = resolve(given, self.info.sampling)
+        prompt = options.shape(prompt)
         request = self._pool.request(prompt, options, (fresh_seed(options.seed), 0), borrowed=True, streamed=streamed)
-        prompt, deadline = request.prompt, Deadline(options.timeout)
+        deadline = Deadline(options.timeout)
         async with self._pool.borrow(prompt, salt, deadline) as place:
 
             def commit(reply: Reply) -> None:

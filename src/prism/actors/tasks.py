@@ -2,6 +2,7 @@
 
 import math
 import sys
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -14,6 +15,8 @@ from prism.errors import DeadlineExceeded
 for _library in {"asyncio"} | (sys.modules.keys() & {"trio"}):
     with suppress(ImportError):
         import_module(f"anyio._backends._{_library}")
+
+TICK_SECONDS = 0.1
 
 
 class Signal:
@@ -31,6 +34,13 @@ class Signal:
         while not condition():
             self._event = self._event or anyio.Event()
             await self._event.wait()
+
+    async def until_or_after(self, condition: Callable[[], object], seconds: float) -> None:
+        """As `until`, for a limited time. It counts ticks, so time in which the host is suspended does not count."""
+        for _ in range(round(seconds / TICK_SECONDS)):
+            with anyio.move_on_after(TICK_SECONDS):
+                await self.until(condition)
+                return
 
 
 class Background:
@@ -69,18 +79,28 @@ class Background:
 
 
 class Deadline:
-    """The clock of one call. It starts when the call does, so time in a queue counts."""
+    """The clock of one call. It starts when the call does, so time in a queue counts.
+
+    It does not use the event loop's clock, which in uvloop has whole milliseconds and stands still in a callback.
+    """
 
     def __init__(self, timeout: float | None) -> None:
-        self._timeout, self._began = timeout, anyio.current_time()
-        self.at = math.inf if timeout is None else self._began + timeout
+        self._timeout = math.inf if timeout is None else timeout
+        self._began = time.monotonic()
 
     @property
     def elapsed(self) -> float:
-        return anyio.current_time() - self._began
+        """Seconds since the call began."""
+        return time.monotonic() - self._began
+
+    @property
+    def remaining(self) -> float:
+        """Seconds left, which is 0 once the deadline has passed."""
+        return max(0.0, self._timeout - self.elapsed)
 
     def check(self) -> None:
-        if anyio.current_time() >= self.at:
+        """Raise `DeadlineExceeded` if it has passed."""
+        if not self.remaining:
             raise self._missed()
 
     def _missed(self) -> DeadlineExceeded:
@@ -88,8 +108,9 @@ class Deadline:
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
+        """Cancel the block at the deadline, and raise `DeadlineExceeded`."""
         self.check()
-        with anyio.CancelScope(deadline=self.at) as scope:
+        with anyio.move_on_after(self.remaining) as scope:
             yield
         if scope.cancelled_caught:
             raise self._missed()

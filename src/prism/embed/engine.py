@@ -72,7 +72,7 @@ class Engine:
         progress: Watcher | None = None,
     ) -> Path:
         """The model's GGUF file, found in the cache or else fetched."""
-        request = Fetch(os.fspath(model), os.fspath(cache_dir) if cache_dir else None, None)
+        request = Fetch(os.fspath(model), os.fspath(cache_dir) if cache_dir else None, None, runnable=False)
 
         @asynccontextmanager
         async def fetching(report: ProgressCallback) -> AsyncIterator[Path]:
@@ -158,12 +158,7 @@ class Engine:
         tokenize, turn = self._supervisor.tokenize, [{"role": "user", "content": text}]
         think = self._settings.think and self._supervisor.info.reasons
         if not self._tokens:
-            try:
-                return await tokenize(with_system(self._settings.system_prompt(), turn), think=think)
-            except RejectedInput:
-                if self._settings.system is not None:
-                    raise
-                return await tokenize(turn, think=think)  # some templates take no system prompt
+            return await tokenize(with_system(self._settings.system_prompt(), turn), think=think)
         # What the template puts after a reply is what two conversations share that differ only in that reply.
         ask = {"role": "user", "content": "?"}
         talks = ([ask, {"role": "assistant", "content": reply}, *turn] for reply in "a0")

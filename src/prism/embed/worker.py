@@ -77,10 +77,6 @@ def _pieces(data: bytes) -> Iterator[str]:
         yield text
 
 
-def _left(deadline: Deadline) -> float:
-    return max(0, deadline.at - anyio.current_time())
-
-
 class _Deltas:
     """One request's output."""
 
@@ -168,7 +164,7 @@ class _Worker:
                 msgspec.to_builtins(request.messages),
                 think=self._launch.thinking and self._supervisor.info.reasons,
                 template_options=_TEMPLATE_OPTIONS,
-                timeout=_left(deadline),
+                timeout=deadline.remaining,
             )
         except DeadlineExceeded:
             raise _Failure("generation_failed", "deadline") from None
@@ -181,7 +177,9 @@ class _Worker:
     async def _generate(self, prompt: list[int], max_tokens: int, deadline: Deadline, deltas: _Deltas) -> Reply:
         options: dict[str, Any] = self._sampling | {"max_tokens": max_tokens, "reuse": self._launch.cache_reuse}
         try:
-            async with self._session.stream_complete(prompt, tokens=True, timeout=_left(deadline), **options) as events:
+            async with self._session.stream_complete(
+                prompt, tokens=True, timeout=deadline.remaining, **options
+            ) as events:
                 async for event in events:
                     if isinstance(event, Token):
                         deltas.write(event.piece or await self._spelling(event.id))
@@ -202,12 +200,12 @@ class _Worker:
         reply = await self._generate(await self._admit(request, deadline), request.max_tokens, deadline, deltas)
         self._latched = True  # the random state has moved on, so from here a failure cannot be rolled back
         deltas.write(b"", last=True)
-        if not _left(deadline):
+        if not deadline.remaining:
             raise _Failure("generation_failed", "deadline")
         self._latched = False
         counts = {"prompt_tokens": reply.stats.prompt_tokens, "generated_tokens": reply.stats.generated_tokens}
         self._lines.write("complete", id=request.id, **counts, finish_reason=reply.finish_reason)
-        if not _left(deadline):
+        if not deadline.remaining:
             raise Fatal("a deadline passed while the reply's last record was being written")
 
     async def _reset(self) -> bool:

@@ -1,105 +1,63 @@
-"""Hold a reply to a schema, a regular expression, a grammar or a set of tools, with llguidance."""
+"""Hold a reply to a schema, a regular expression, a grammar or a set of tools."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import llguidance
-import msgspec
-
 from prism.errors import RejectedInput
+from prism.generation.control import Confined, Control, LimitExceeded
+from prism.generation.enforcer import Enforcer
+from prism.generation.runtime import Runtime
 from prism.options import Options
-from prism.schemas import Function, Schema, functions
-from prism.text.calls.parser import CallParser
-from prism.text.grammars import Rules, listed
-from prism.text.tokenizer import Tokenizer
-
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
-_STACK_BYTES = 512 << 20  # llguidance follows chains of references by recursion, which overflows an ordinary stack
-
-
-class _Table:
-    """A vocabulary as llguidance reads one. A grammar matches a marker only by its id, never as text."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self.eos_token_id, self.bos_token_id = min(tokenizer.end_tokens), None
-        self.tokens = [tokenizer.piece(token) for token in range(len(tokenizer.tokens))]
-        for token in {*tokenizer.marker_ids.values(), *tokenizer.end_tokens}:
-            self.tokens[token] = b"\xff" + tokenizer.tokens[token].encode()
-
-    def __call__(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, continuing=True)
-
-
-def vocabulary_for_grammars(tokenizer: Tokenizer) -> llguidance.LLTokenizer:
-    if not tokenizer.end_tokens:
-        raise RejectedInput("this model has no end token, so a constrained reply could not end")
-    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Table(tokenizer)), None, sorted(tokenizer.end_tokens))
-
-
-def _parameters(function: Function) -> Schema:
-    """An object, with no argument that the function does not name."""
-    schema: dict[str, Any] = {"type": "object"} | (function.parameters or {"properties": {}})
-    properties = schema.get("properties", {})
-    if not isinstance(properties, dict) or schema["type"] != "object":
-        raise RejectedInput(f"the parameters of the tool {function.name} are not those of an object", "tools")
-    is_listed = "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
-    if is_listed and all(isinstance(key, str) and key in properties for key in listed(schema, "required")):
-        schema.setdefault("additionalProperties", False)
-    return schema
+from prism.replies import Reply
+from prism.text.literals import is_json
 
 
 class Constraint:
-    def __init__(self, vocabulary: llguidance.LLTokenizer, grammar: str, option: str) -> None:
-        threading.stack_size(_STACK_BYTES)
-        with ThreadPoolExecutor(1) as pool:
-            self._matcher = pool.submit(llguidance.LLMatcher, vocabulary, grammar, log_level=0, limits=_LIMITS).result()
-        threading.stack_size(0)
-        self._option, self._mask, self.is_complete = option, b"", False
-        self.allowed()
+    """The actor's side of an `Enforcer`, which runs in another process. Construction raises `RejectedInput`."""
+
+    def __init__(self, enforcer: Confined, options: Options) -> None:
+        self._enforcer = enforcer
+        self._options = options
+        self._mask: bytes = self._call("compile")
+        self.is_complete = False
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        try:
+            return self._enforcer.call(method, *arguments)
+        except LimitExceeded as limit:
+            option = self._options.constraint_name
+            raise RejectedInput(f"{option} cannot be enforced: {limit}", option) from None
 
     def allowed(self) -> bytes:
         """A bit for each token that may come next."""
-        self._mask = self._mask or self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            lines = [line for line in self._matcher.get_error().splitlines() if line.strip()]
-            raise RejectedInput(f"{self._option} cannot be enforced: {lines[0][:300]}", self._option)
         return self._mask
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._mask = b""
-        self.is_complete = self._matcher.is_stopped() and not self._matcher.is_error()
+        """Take one of the allowed tokens."""
+        self._mask, self.is_complete = self._call("advance", token)
+
+    def problem(self, reply: Reply) -> str | None:
+        """Why a finished value in the reply breaks a rule of its schema that the grammar could not hold, or None."""
+        is_finished_json = self._options.schema is not None and reply.finish_reason == "stop"
+        calls = [(call["function"]["name"], call["function"]["arguments"]) for call in reply.tool_calls]
+        if reply.finish_reason == "length" and calls and not is_json(calls[-1][1]):  # it was cut off
+            calls.pop()
+        if not is_finished_json and not calls:
+            return None
+        try:
+            problem: str | None = self._enforcer.call("problem", reply.content if is_finished_json else None, calls)
+        except LimitExceeded as limit:
+            return f"the reply could not be checked against its schema: {limit}"
+        return problem
 
 
-def _lark(options: Options, rules: Rules, style: type[CallParser]) -> str:
-    choices = []
-    if options.tools:
-        bodies = []
-        for function in functions(options.tools):
-            if options.forced_tool in (None, function.name):
-                rules.lenient = function.strict is False or not (function.strict or options.must_call)
-                bodies.append(style.body(rules, function.name, _parameters(function)))
-        choices.append(style.grammar(rules, rules.either(bodies), prose=not options.must_call and not options.schema))
-    if options.schema and not options.must_call:
-        rules.lenient = False
-        choices.append(rules.json(msgspec.json.decode(options.schema)))
-    return rules.grammar(" | ".join(choices))
-
-
-def constraint_for(
-    options: Options, tokenizer: Tokenizer, vocabulary: llguidance.LLTokenizer, style: type[CallParser]
-) -> Constraint:
-    option = next((name for name in ("regex", "grammar", "schema") if getattr(options, name) is not None), "tools")
-    option = "tools" if options.must_call else option
-    try:
-        if options.regex is not None:
-            grammar = llguidance.grammar_from("regex", options.regex)
-        elif options.grammar is not None:
-            grammar = llguidance.grammar_from("grammar", options.grammar)
-        else:
-            grammar = _lark(options, Rules(tokenizer.marker_ids), style)
-    except (ValueError, TypeError, RecursionError) as error:  # a schema's keywords can hold anything
-        raise RejectedInput(f"{option} cannot be enforced: {str(error)[:300]}", option) from None
-    return Constraint(vocabulary, grammar, option)
+@contextmanager
+def constraint_for(options: Options, runtime: Runtime, control: Control) -> Iterator[Constraint | None]:
+    """The call's constraint, if it has one, for the length of the block."""
+    if not options.is_constrained:
+        yield None
+        return
+    style = runtime.tool_template.style
+    with control.confined(Enforcer(options, runtime.tokenizer, runtime.grammar_vocabulary, style)) as enforcer:
+        yield Constraint(enforcer, options)

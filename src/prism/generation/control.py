@@ -1,13 +1,24 @@
 """What a turn needs from the process that runs it."""
 
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 from prism.replies import Event
 
 
 class Interrupted(BaseException):
     """The call was cancelled. It is no Exception, so that nothing on the way takes it for a failure."""
+
+
+class LimitExceeded(Exception):
+    """Confined work took too much time, memory or stack. The message says which."""
+
+
+class Confined(Protocol):
+    """A copy of an object, in a process of its own."""
+
+    def call(self, method: str, *arguments: object) -> Any:
+        """The method's result. Raises the `PrismError` that it does, `LimitExceeded` or `Interrupted`."""
 
 
 class Control(Protocol):
@@ -23,8 +34,14 @@ class Control(Protocol):
     def reserve(self, blocks: int) -> bool:
         """Get leave to hold this many cache blocks. False means that the cache was dropped meanwhile: look again."""
 
+    def accept(self) -> None:
+        """Say that the prompt and the options have passed every check."""
+
     def emit(self, events: list[Event], prompt_tokens: int, tokens: int) -> None:
         """Pass on the pieces, if any, that the reply has gained now that it has `tokens` tokens."""
 
     def bounded(self) -> AbstractContextManager[None]:
         """Limit the time and memory of code from the model file."""
+
+    def confined(self, target: object) -> AbstractContextManager[Confined]:
+        """Put native code that a caller's input drives under the same limits."""

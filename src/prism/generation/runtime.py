@@ -9,9 +9,9 @@ from pathlib import Path
 
 from llguidance import LLTokenizer
 
-from prism.errors import ModelError, RejectedInput
-from prism.generation.constraints import vocabulary_for_grammars
+from prism.errors import ContextOverflow, ModelError, RejectedInput
 from prism.generation.drafting import Follower
+from prism.generation.enforcer import vocabulary_for_grammars
 from prism.kernels.cpu.compiler import Compiler
 from prism.kernels.cpu.program import CpuProgram
 from prism.kernels.cpu.sampling import Scores
@@ -140,6 +140,11 @@ class Runtime:
             if not 0 <= token < self.vocabulary:
                 raise RejectedInput(f"token id {token} is outside the vocabulary of {self.vocabulary}", option)
 
+    def overflow(self, prompt_tokens: int, *, is_exact: bool = True) -> ContextOverflow:
+        """The error for a prompt that is longer than `room`."""
+        limited_by = "context" if self.room == self.context else "memory budget"
+        return ContextOverflow(prompt_tokens, self.room, is_exact, limited_by)
+
     def snapshots_within(self, memory: int) -> int:
         """How many snapshots of a recurrent state a session keeps. Its states get half of the room at most."""
         states = (memory - self.program.weight_bytes) // 2 // max(1, self.program.state_bytes)
@@ -156,9 +161,10 @@ class Runtime:
             )
         return min(blocks * CACHE_BLOCK, self.model.longest_context)
 
-    def load(self, context: int, chat_template: str | None = None) -> None:
-        """`chat_template` replaces the templates that the file carries."""
+    def load(self, context: int, chat_template: str | None = None, memory: int | None = None) -> None:
+        """`chat_template` replaces the templates that the file carries. `memory` is the budget, if there is one."""
         self.context = context
+        self.room = context if memory is None else min(context, self.context_within(memory))  # for a prompt and reply
         if self.gpu:  # this forks, so no other thread may be running
             self.program.load(context)
         with ThreadPoolExecutor(min(2, self.team.threads)) as pool:

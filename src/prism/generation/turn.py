@@ -2,9 +2,11 @@
 
 import time
 from contextlib import suppress
+from typing import NamedTuple
 
-from prism.errors import ContextOverflow, ModelError, RejectedInput
+from prism.errors import ModelError, RejectedInput
 from prism.generation.cache import TokenCache, common_length
+from prism.generation.constraints import Constraint, constraint_for
 from prism.generation.control import Control, Interrupted
 from prism.generation.guesses import Drafts, Lookup, Source
 from prism.generation.runtime import Runtime
@@ -13,8 +15,16 @@ from prism.generation.writer import ReplyWriter
 from prism.messages import Prompt
 from prism.options import MOST_GUESSES, Options
 from prism.replies import FinishReason, Reply, Stats, joined
+from prism.text.tokenizer import TooManyTokens
 
 _DRAFT_TOKENS = {"mtp": 3, "draft": 6}
+
+
+class Result(NamedTuple):
+    """A reply, and why it does not fit its schema, if it does not."""
+
+    reply: Reply
+    problem: str | None
 
 
 class Generator:
@@ -35,18 +45,19 @@ class Generator:
             sources.append(Drafts(runtime.follower, self._control.pace, most))
         return Speculator(self._cache, self._control, sources, self._costs, fixed=settings.mtp_fixed)
 
-    def encode(self, prompt: Prompt) -> tuple[list[int], str | None]:
-        """The prompt's tokens, and its text if it is a conversation."""
+    def encode(self, prompt: Prompt, limit: int | None = None) -> tuple[list[int], str | None]:
+        """The prompt's tokens, and its text if it is a conversation. Far beyond `limit`, it raises `TooManyTokens`."""
         runtime, tokenizer = self._runtime, self._runtime.tokenizer
         if prompt.messages:
             with self._control.bounded():
                 template = runtime.tool_template if prompt.tools else runtime.template
                 rendered = template.render(prompt)
-            return tokenizer.encode_marked(rendered), rendered
+            return tokenizer.encode_marked(rendered, limit=limit), rendered
         runtime.check_ids(prompt.tokens)
         if not prompt.text:
             return prompt.tokens, None
-        tokens = tokenizer.encode_marked(prompt.text) if prompt.special else tokenizer.encode(prompt.text)
+        encode = tokenizer.encode_marked if prompt.special else tokenizer.encode
+        tokens = encode(prompt.text, limit=limit)
         if tokens[:1] == tokenizer.opening:  # its author has written the opening token, and two would mislead the model
             return tokens, None
         return tokenizer.opening + tokens, None
@@ -87,20 +98,38 @@ class Generator:
         ends = [index + 1 for index, token in enumerate(tokens) if token in self._runtime.tokenizer.end_tokens]
         return [*ends[:1], *ends[-2:]] + [len(tokens) - 1] * (not prompt.messages or not ends)
 
-    def generate(self, prompt: Prompt, options: Options, random_state: tuple[int, int], *, borrowed: bool) -> Reply:
-        """An interruption gives the reply so far, or `Interrupted` if the prompt has not been read yet."""
-        runtime, control, began = self._runtime, self._control, time.perf_counter()
-        tokens, rendered = self.encode(prompt)
+    def _fitting_tokens(self, prompt: Prompt) -> tuple[list[int], str | None]:
+        """As `encode`, but a prompt that is empty or too long is refused."""
+        runtime = self._runtime
+        try:
+            tokens, rendered = self.encode(prompt, runtime.room)
+        except TooManyTokens as error:
+            raise runtime.overflow(error.at_least, is_exact=False) from None
         if not tokens:
             raise RejectedInput("the prompt is empty")
-        if len(tokens) > runtime.context:
-            raise ContextOverflow(len(tokens), runtime.context)
-        writer = ReplyWriter(runtime, control, options, random_state, tokens, rendered)
-        cached, context = self._reuse(prompt, tokens, borrowed=borrowed, reuse=options.reuse), writer.context
+        if len(tokens) > runtime.room:
+            raise runtime.overflow(len(tokens))
+        return tokens, rendered
+
+    def generate(self, prompt: Prompt, options: Options, random_state: tuple[int, int], *, borrowed: bool) -> Result:
+        """An interruption gives the reply so far, or `Interrupted` if the call has not been accepted yet."""
+        runtime, control, began = self._runtime, self._control, time.perf_counter()
+        tokens, rendered = self._fitting_tokens(prompt)
+        with constraint_for(options, runtime, control) as constraint:
+            writer = ReplyWriter(runtime, control, options, random_state, tokens, rendered, constraint)
+            cached = self._reuse(prompt, tokens, borrowed=borrowed, reuse=options.reuse)
+            control.accept()
+            reply = self._write(writer, self._marks(prompt, tokens), cached, began)
+            self._earlier = prompt.followed_by(reply.message)
+            return Result(reply, _problem(reply, constraint) if constraint else None)
+
+    def _write(self, writer: ReplyWriter, marks: list[int], cached: int, began: float) -> Reply:
+        control, context = self._control, writer.context
+        tokens = list(context)
         reason: FinishReason
         prefilled, speculator = None, self._speculator(tokens)
         try:
-            logits = self._cache.logits_after(context, control, self._marks(prompt, tokens))
+            logits = self._cache.logits_after(context, control, marks)
             prefilled = time.perf_counter()
             while writer.write(logits):
                 logits = speculator.logits_after(context, writer.end - len(context))
@@ -125,6 +154,13 @@ class Generator:
             accepted=speculator.accepted,
             acceptance=speculator.accepted / max(speculator.drafted, 1),
         )
-        reply = joined(writer.reader.events, context[len(tokens) :], reason, stats)
-        self._earlier = prompt.followed_by(reply.message)
-        return reply
+        return joined(writer.reader.events, context[len(tokens) :], reason, stats)
+
+
+def _problem(reply: Reply, constraint: Constraint) -> str | None:
+    if reply.finish_reason == "cancelled":
+        return None
+    try:
+        return constraint.problem(reply)
+    except Interrupted:  # the host rolls the turn back, or keeps its start as a cancelled reply
+        return "the reply was not checked"

@@ -2,7 +2,7 @@
 
 from numpy.random import default_rng
 
-from prism.generation.constraints import constraint_for
+from prism.generation.constraints import Constraint
 from prism.generation.control import Control
 from prism.generation.reader import ReplyReader
 from prism.generation.runtime import Runtime
@@ -30,22 +30,18 @@ class ReplyWriter:
         random_state: tuple[int, int],
         prompt: list[int],
         rendered: str | None,
+        constraint: Constraint | None,
     ) -> None:
         """`rendered` is the chat prompt, or None for a raw one."""
         tokenizer, template = runtime.tokenizer, runtime.tool_template if options.tools else runtime.template
         self._tokenizer, self._control, self._options = tokenizer, control, options
         self.context, self._prompt_tokens = list(prompt), len(prompt)
-        self.end = min(
-            runtime.context, len(prompt) + (runtime.context if options.max_tokens is None else options.max_tokens)
-        )
+        self.end = runtime.room if options.max_tokens is None else min(runtime.room, len(prompt) + options.max_tokens)
         self._ended = False  # by the model
         runtime.check_ids(options.logit_bias, "logit_bias")
         self._sampler = Sampler(
             runtime.scores, options, default_rng(random_state), control.pace, tokenizer.suppressed, options.logit_bias
         )
-        constraint = None
-        if options.is_constrained:
-            constraint = constraint_for(options, tokenizer, runtime.grammar_vocabulary, template.style)
         budget = None if options.think is None or options.think is True else int(options.think)
         self.reader = self._reader_for(template, rendered, may_reason=budget != 0, constrained=bool(constraint))
         self._steering = Steering(tokenizer, self.reader, constraint, budget)

@@ -3,8 +3,10 @@
 import ctypes
 import mmap
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -18,6 +20,27 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+_regions: WeakSet[mmap.mmap] = WeakSet()
+
+
+@contextmanager
+def kept_from_forks() -> Iterator[None]:
+    """A fork made in this block gets no `Pages`. Sharing them would split the huge pages that are then written."""
+    regions = list(_regions) if sys.platform == "linux" else []
+    try:
+        for region in regions:
+            region.madvise(mmap.MADV_DONTFORK)
+        yield
+    finally:
+        for region in regions:
+            region.madvise(mmap.MADV_DOFORK)
+
+
+def return_free_heap() -> None:
+    """Give the system what the C allocator has freed but kept. Only glibc needs asking."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
 
 
 def round_up(number: int, multiple: int) -> int:
@@ -36,6 +59,7 @@ class Pages:
         self.bytes = whole[skipped : skipped + self.size]
         self.address: int = self.bytes.ctypes.data
         self._advise()
+        _regions.add(self._map)
 
     def _advise(self) -> None:
         if self._huge and sys.platform == "linux":

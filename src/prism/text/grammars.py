@@ -1,20 +1,15 @@
-"""Write grammars in llguidance's dialect of Lark."""
+"""What the grammars of tool calls are built from: markers, free text and JSON."""
 
-import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from prism.schemas import Schema
+from prism.text.json_schema.alternatives import Unsatisfiable
+from prism.text.json_schema.alternatives import keywords as keywords
+from prism.text.json_schema.grammar import SchemaGrammar
+from prism.text.lark import Lark
 
-# At most a space, or a new line with its indentation, so that a model cannot pad for ever.
-_JSON_STYLE = {"whitespace_pattern": r" |\n[ \t]{0,24}", "json_allow_general_unicode_escapes": True}
-_NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$defs", "definitions"}
 GAP = r"/[ \n]{1,2}/?"
-
-
-def keywords(schema: object) -> set[str]:
-    """Those that limit a value."""
-    return schema.keys() - _NOTES if isinstance(schema, dict) else set() if schema is True else {"not"}
 
 
 def referred(schema: Any, root: Schema) -> Any:
@@ -47,29 +42,13 @@ def listed(schema: Schema, key: str) -> list[Any]:
     return value if isinstance(value := schema.get(key, []), list) else [value]
 
 
-class Rules:
-    """Each method gives an expression for use in further rules."""
+class Rules(Lark):
+    """A grammar for one vocabulary. The schemas that it is given are in normal form."""
 
     def __init__(self, marker_ids: Mapping[str, int]) -> None:
+        super().__init__()
         self._marker_ids = marker_ids
-        self._lines: list[str] = []
-        self.lenient = False  # whether `json` may pass over keywords that cannot be enforced
-
-    def reserve(self) -> int:
-        """A rule to be filled in later, so that it can name itself."""
-        self._lines.append("")
-        return len(self._lines) - 1
-
-    def rule(self, body: str, number: int | None = None, *, form: str = "r{}") -> str:
-        number = self.reserve() if number is None else number
-        self._lines[number] = f"{form.format(number)}: {body}"
-        return form.format(number).partition("[")[0]
-
-    def either(self, options: Iterable[str]) -> str:
-        return self.rule(" | ".join(options))
-
-    def text(self, text: str) -> str:
-        return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+        self._schemas: dict[int, SchemaGrammar] = {}
 
     def marker(self, text: str) -> str:
         """Its token, if the vocabulary has one."""
@@ -86,12 +65,12 @@ class Rules:
         return self.rule(self.rule(f"/(?s:.*)/ {self.text(marker)}", form="T{}"), form="r{}[lazy]")
 
     def json(self, schema: Any, root: Schema | None = None) -> str:
-        """JSON that fits `schema`, which may be a part of `root` and refer to its definitions."""
-        whole = {"allOf": [schema]} if not isinstance(schema, dict) else schema
-        shared = {key: root[key] for key in ("$defs", "definitions") if root and key in root}
-        return self.rule(
-            f"%json {json.dumps(whole | shared | {'x-guidance': _JSON_STYLE | {'lenient': self.lenient}})}"
-        )
-
-    def grammar(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *self._lines])
+        """JSON that fits `schema`, which may be a part of `root`. Raises `Unsatisfiable` only for a whole schema."""
+        whole = schema if root is None else root
+        grammar = self._schemas.setdefault(id(whole), SchemaGrammar(self, whole))
+        try:
+            return grammar.value([schema])
+        except Unsatisfiable:
+            if root is None:
+                raise
+            return self.nothing()

@@ -81,7 +81,8 @@ def normalised(text: str, *, close: bool = False) -> str:
     return "".join(map(normaliser.feed, text)) + normaliser.finish(close=close)
 
 
-def _is_json(text: str) -> bool:
+def is_json(text: str) -> bool:
+    """Whether the text is one whole JSON value."""
     try:
         msgspec.json.decode(text, type=msgspec.Raw)  # this converts no number, so none is too large
     except (ValueError, RecursionError):
@@ -97,4 +98,4 @@ def quoted(text: str) -> str:
 def as_json(text: str, *, cut: bool) -> str:
     """A bare value. One that is not JSON even when normalised becomes a string, unless it was cut off."""
     value = normalised(text := text.strip(BLANKS))
-    return value if cut or _is_json(value) else quoted(text)
+    return value if cut or is_json(value) else quoted(text)

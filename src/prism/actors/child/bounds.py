@@ -1,4 +1,4 @@
-"""Limit the time and memory of a chat template, which is code from the model file."""
+"""Limit the time and memory of work that a model file or a caller's input drives."""
 
 import resource
 import signal
@@ -12,12 +12,21 @@ from prism.errors import ModelError
 
 CPU_SECONDS = 5.0
 MEMORY_BYTES = 512 << 20
-_TICK = 0.004
+TICK_SECONDS = 0.004
+
+
+def limit_memory() -> None:
+    """Let this process map `MEMORY_BYTES` more than it has, unless it is already held to less."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+    limit = psutil.Process().memory_info().vms + MEMORY_BYTES
+    if soft == resource.RLIM_INFINITY or limit < soft:
+        with suppress(ValueError):  # the system has no such limit
+            resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
 
 
 @contextmanager
 def bounded(pace: Callable[[], object]) -> Iterator[None]:
-    """Run a block under the limits, calling `pace` every few milliseconds so that it can be cancelled."""
+    """Run a chat template under the limits, calling `pace` every few milliseconds so that it can be cancelled."""
     limits, ends = resource.getrlimit(resource.RLIMIT_AS), time.thread_time() + CPU_SECONDS
 
     def lift() -> None:
@@ -33,12 +42,11 @@ def bounded(pace: Callable[[], object]) -> Iterator[None]:
         except BaseException:
             lift()  # the error may land anywhere, even in the clean-up below
             raise
-        signal.setitimer(signal.ITIMER_REAL, _TICK)
+        signal.setitimer(signal.ITIMER_REAL, TICK_SECONDS)
 
-    with suppress(ValueError):  # the hard limit is lower already, or the system has no such limit
-        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + MEMORY_BYTES, limits[1]))
+    limit_memory()
     signal.signal(signal.SIGALRM, tick)
-    signal.setitimer(signal.ITIMER_REAL, _TICK)
+    signal.setitimer(signal.ITIMER_REAL, TICK_SECONDS)
     try:
         yield
     finally:

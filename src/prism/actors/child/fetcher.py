@@ -12,7 +12,8 @@ def main() -> None:
     assert isinstance(request, Fetch)
     try:
         with naming(request.model):
-            host.send(Fetched(str(locate(request.model, request.cache_dir, host.send, request.quant))))
+            path = locate(request.model, request.cache_dir, host.send, request.quant, runnable=request.runnable)
+        host.send(Fetched(str(path)))
     except PrismError as error:
         host.send(Failed.of(error))
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def fork(name: str, work: Callable[[], None], keep: Iterable[int]) -> int:
@@ -31,3 +32,16 @@ def fork(name: str, work: Callable[[], None], keep: Iterable[int]) -> int:
         traceback.print_exc()
     finally:
         os._exit(status)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any process whose own parent dies first. In a container, nobody else may ever reap it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def children() -> set[int]:
+    """This thread's children, on systems that list them."""
+    with suppress(OSError):
+        return set(map(int, Path("/proc/thread-self/children").read_text().split()))
+    return set()

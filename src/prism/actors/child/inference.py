@@ -1,5 +1,6 @@
 """The inference actor: it serves one session's calls, one at a time, and then exits."""
 
+import gc
 import mmap
 import os
 import select
@@ -13,18 +14,21 @@ import msgspec
 
 from prism.actors import protocol
 from prism.actors.child.bounds import bounded
+from prism.actors.child.confinement import confined
 from prism.actors.child.leases import Leases
 from prism.actors.protocol import Frames, Generate, Outcome, Request, ToActor, Tokenize
 from prism.errors import PrismError
 from prism.generation.cache import TokenCache
-from prism.generation.control import Interrupted
+from prism.generation.control import Confined, Interrupted
 from prism.generation.runtime import Runtime
 from prism.generation.turn import Generator
 from prism.kernels.cpu.convoy import WAKE_SIGNAL
+from prism.kernels.memory import return_free_heap
 from prism.replies import Event
 
 _HEARTBEAT = 0.1  # while it waits on the host in mid-call
 _QUICK_ANSWER = 0.002  # how long it keeps its cores while it waits for a grant
+_LARGE_INPUT = 64 << 10  # bytes, after which it is worth the time to give working memory back
 
 
 class InferenceActor:
@@ -39,6 +43,7 @@ class InferenceActor:
         self._frames: Frames[ToActor] = Frames(ToActor)
         self._request: Request | None = None
         self._call = self._granted = self._generated_before = 0
+        self._received = 0  # bytes, since working memory was last given back
         self._asked = self._evicted = self._streamed = False
         connection.setblocking(False)
         self._bell, clapper = os.pipe()
@@ -64,6 +69,7 @@ class InferenceActor:
                 if not (data := self._socket.recv(1 << 18)):
                     raise ConnectionResetError
                 self._frames.buffer += data
+                self._received += len(data)
         while (message := self._frames.pop()) is not None:
             match message:
                 case protocol.Grant():
@@ -121,6 +127,10 @@ class InferenceActor:
             patience = _HEARTBEAT
         return False
 
+    def accept(self) -> None:
+        if self._streamed:
+            self._send(protocol.Accepted())
+
     def emit(self, events: list[Event], prompt_tokens: int, tokens: int) -> None:
         self._page[protocol.GENERATED_TOKENS] = self._generated_before + tokens
         if self._streamed and events:
@@ -129,6 +139,9 @@ class InferenceActor:
 
     def bounded(self) -> AbstractContextManager[None]:
         return bounded(self.pace)
+
+    def confined(self, target: object) -> AbstractContextManager[Confined]:
+        return confined(target, self.pace)
 
     def _tokenize(self, request: Tokenize) -> Outcome:
         tokenizer, prompt = self._runtime.tokenizer, request.prompt
@@ -142,12 +155,12 @@ class InferenceActor:
 
     def _generate(self, request: Generate) -> Outcome:
         self._streamed, self._generated_before = request.streamed, self._page[protocol.GENERATED_TOKENS]
-        reply = self._generator.generate(
+        reply, problem = self._generator.generate(
             request.prompt, request.options, request.random_state, borrowed=request.borrowed
         )
         self._cache.cut(len(self._cache.tokens))  # an interrupted pass may have touched more
         self._page[protocol.CACHED_TOKENS] = length = len(self._cache.tokens)
-        return protocol.Finished(reply, self._cache.blocks(length))
+        return protocol.Finished(reply, self._cache.blocks(length), problem)
 
     def _answer(self, request: Request) -> Outcome:
         self._call += 1
@@ -161,6 +174,19 @@ class InferenceActor:
         finally:
             self._leases.release()
 
+    def _serve_request(self) -> None:
+        request, self._request = self._request, None
+        assert request is not None
+        self._send(self._answer(request))
+
+    def _give_back_working_memory(self) -> None:
+        """It lies outside the budget, so an idle actor must not keep it."""
+        self._runtime.program.rest()
+        if self._received > _LARGE_INPUT:
+            self._received = 0
+            gc.collect()  # an error's traceback holds the prompt, in a cycle
+            return_free_heap()
+
     def serve(self, prepare: Callable[[], None]) -> None:
         with suppress(ConnectionError):
             try:
@@ -173,7 +199,6 @@ class InferenceActor:
                 self._wait(None)
                 self._obey_eviction()
                 while self._request is not None:
-                    request, self._request = self._request, None
-                    self._send(self._answer(request))
-                    self._runtime.program.rest()
+                    self._serve_request()
+                    self._give_back_working_memory()
                     self._obey_eviction()

@@ -13,7 +13,7 @@ from jinja2 import TemplateSyntaxError
 
 from prism.actors import protocol
 from prism.actors.child.bounds import bounded
-from prism.actors.child.forking import fork
+from prism.actors.child.forking import adopt_orphans, children, fork
 from prism.actors.child.inference import InferenceActor
 from prism.actors.child.leases import Leases
 from prism.actors.child.priming import prime
@@ -28,6 +28,11 @@ from prism.replies import Info
 from prism.storage import cache_root
 from prism.weights.file import ModelFile
 from prism.weights.locate import naming
+
+
+def _kill_and_reap(pid: int) -> int:
+    os.kill(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
 class Loader:
@@ -49,7 +54,7 @@ class Loader:
             longest, affordable = runtime.model.longest_context, runtime.context_within(self._memory)
             if (request.context or 0) > longest:
                 raise RejectedInput(f"context cannot be {request.context}: this model's longest is {longest}")
-            runtime.load(request.context or affordable, request.chat_template)
+            runtime.load(request.context or affordable, request.chat_template, self._memory)
             self._quant = runtime.quant
             file.metadata.clear()
         if request.fingerprint not in (None, runtime.fingerprint):
@@ -132,11 +137,14 @@ class Loader:
                 os.close(descriptor)
 
     def _reap(self, pid: int) -> int:
+        code = _kill_and_reap(pid)
         self._actors.remove(pid)
-        os.kill(pid, signal.SIGKILL)
-        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        for orphan in children() - self._actors:  # the process of a constraint that the actor was following
+            _kill_and_reap(orphan)
+        return code
 
     def serve(self) -> None:
+        adopt_orphans()
         gc.collect()
         gc.freeze()  # a collection in an actor would write to, and so copy, every page of these objects
         gc.enable()

@@ -6,10 +6,11 @@ from array import array
 from contextlib import AbstractContextManager
 
 from prism.actors.child.bounds import bounded
+from prism.actors.child.confinement import confined
 from prism.actors.child.forking import fork
 from prism.actors.child.leases import Leases
-from prism.errors import ContextOverflow
 from prism.generation.cache import TokenCache
+from prism.generation.control import Confined
 from prism.generation.runtime import Runtime
 from prism.generation.turn import Generator
 from prism.messages import Prompt
@@ -30,11 +31,17 @@ class _Alone:
     def reserve(self, blocks: int) -> bool:
         return True
 
+    def accept(self) -> None:
+        """There is no call."""
+
     def emit(self, events: list[Event], prompt_tokens: int, tokens: int) -> None:
         """Nothing is generated."""
 
     def bounded(self) -> AbstractContextManager[None]:
         return bounded(self.pace)
+
+    def confined(self, target: object) -> AbstractContextManager[Confined]:
+        return confined(target, self.pace)
 
 
 def prime(runtime: Runtime, cache: TokenCache, system: str, leases: Leases, keep: list[int]) -> None:
@@ -46,7 +53,7 @@ def prime(runtime: Runtime, cache: TokenCache, system: str, leases: Leases, keep
             control = _Alone(leases)
             tokens = Generator(runtime, cache, control).lead_in(Prompt([{"role": "system", "content": system}]), "user")
             out.write(array("i", [len(tokens), *tokens]))
-            if len(tokens) <= runtime.context:
+            if len(tokens) <= runtime.room:
                 runtime.program.attach()
                 cache.extend(tokens, control)
                 cache.catch_up(control)
@@ -59,6 +66,6 @@ def prime(runtime: Runtime, cache: TokenCache, system: str, leases: Leases, keep
         data = memoryview(file.read())
     if os.waitpid(pid, 0)[1] == 0:
         end = 4 + 4 * (count := data[:4].cast("i")[0])
-        if count > runtime.context:
-            raise ContextOverflow(count, runtime.context)
+        if count > runtime.room:
+            raise runtime.overflow(count)
         cache.inherit(data[4:end].cast("i").tolist(), data[end:])

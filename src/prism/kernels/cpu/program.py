@@ -85,7 +85,7 @@ class CpuProgram(Passes):
         narrow_cache: bool = False,
     ) -> None:
         super().__init__(plan, team, chunk, checks=checks)
-        self.drafter = drafter and Passes(drafter, team, chunk, checks=drafter.is_recurrent)
+        self.drafter = Passes(drafter, team, chunk, checks=drafter.is_recurrent) if drafter else None
         both = Plan([*plan.operations, *(drafter.operations if drafter else ())])
         self._operations, self._narrow_cache = both.operations, narrow_cache
         self._cache_bytes = partial(cache_bytes, narrow=narrow_cache)

@@ -191,8 +191,12 @@ class Team:
     def _muster(self, cores: int) -> None:
         self._control[_ALLOWED] = cores = min(cores, self.threads)
         while len(self._alarms) < cores - 1:
-            self._alarms.append(threading.Event())
-            threading.Thread(target=self._help, args=(len(self._alarms), self._alarms[-1]), daemon=True).start()
+            alarm = threading.Event()
+            try:
+                threading.Thread(target=self._help, args=(len(self._alarms) + 1, alarm), daemon=True).start()
+            except RuntimeError:  # the system allows no more, and fewer threads give the same result
+                break
+            self._alarms.append(alarm)
         for alarm in self._alarms[: cores - 1]:
             if not alarm.is_set():
                 alarm.set()
