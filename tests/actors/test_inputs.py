@@ -4,12 +4,13 @@ import json
 import re
 
 import pytest
+from gguf import TokenType
 from hypothesis import given
 from hypothesis import strategies as st
 
 import prism
 from prism.messages import well_formed
-from tests.support.tiny import Tiny
+from tests.support.tiny import TOKENS, TYPES, Tiny
 
 TEMPLATE = "{% for message in messages %}[{{ message.role }}] {{ message.content }}\n{% endfor %}[assistant]"
 
@@ -81,3 +82,9 @@ async def test_a_template_of_the_caller_s(tiny, tmp_path):
         with pytest.raises(prism.RejectedInput, match=words):
             async with prism.Supervisor(tiny, chat_template=template):
                 pass
+
+
+async def test_a_message_cannot_spell_the_markup_of_the_caller_s_template(tmp_path):
+    model = Tiny(tokens=[*TOKENS, "[TURN]"], types=[*TYPES, TokenType.USER_DEFINED]).write(tmp_path / "model.gguf")
+    async with prism.Supervisor(model, chat_template="[TURN]{{ messages[0].content }}") as supervisor:
+        assert await supervisor.tokenize([{"role": "user", "content": "[TURN]"}]) == [len(TOKENS), *b"[TURN]"]

@@ -226,3 +226,18 @@ async def test_what_cannot_be_honoured_is_refused_by_name(client):
     ]:
         refused = await client.post(route, json=(chat_body() if route == CHAT else text_body()) | fields)
         assert refused.status_code == 400 and words in refused.json()["error"]["message"], refused.text
+
+
+async def test_numbers_stay_exact_and_a_reply_is_checked(client):
+    async def answer(schema, **more):
+        wrapped = {"type": "json_schema", "json_schema": {"name": "x", "schema": "SCHEMA", **more}}
+        body = json.dumps(chat_body(response_format=wrapped, max_tokens=200)).replace('"SCHEMA"', schema)
+        return await client.post("/v1/chat/completions", content=body, headers={"content-type": "application/json"})
+
+    for number in ("12345678901234567890123", "0.1234567890123456789012"):
+        assert (await answer(f'{{"const": {number}}}')).json()["choices"][0]["message"]["content"] == number
+    twice = '{"items": {"type": "null"}, "type": "array", "minItems": 2, "maxItems": 2, "uniqueItems": true}'
+    refused = await answer(twice)
+    assert (refused.status_code, refused.json()["error"]["code"]) == (500, "invalid_reply")
+    assert "non-unique" in refused.json()["error"]["message"]
+    assert (await answer(twice, strict=False)).status_code == 200

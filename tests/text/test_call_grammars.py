@@ -116,3 +116,11 @@ def test_no_call_gets_round_the_grammar(style, prose, tokenizer):
         assert calls or prose, text
         for name, arguments in calls:
             assert jsonschema.Draft202012Validator(SCHEMAS[name]).is_valid(arguments), text
+
+
+def test_a_tag_s_value_gets_its_type_from_schemas_as_zod_writes_them():
+    optional = {"anyOf": [{"not": {}}, {"type": "integer"}]}
+    function = Function("f", parameters=only(a=optional, b={"$ref": "#/properties/a/anyOf/1"}))
+    text = "<tool_call><function=f><parameter=a>1</parameter><parameter=b>2</parameter></function></tool_call>"
+    reply = joined(TaggedCalls([function]).feed(text, last=True), [], "stop", Stats())
+    assert reply.tool_calls[0]["function"]["arguments"] == '{"a":1,"b":2}'

@@ -170,7 +170,7 @@ class Runtime:
         with ThreadPoolExecutor(min(2, self.team.threads)) as pool:
             jobs = [] if self.gpu else [pool.submit(self.program.load, context)]
             fingerprint = pool.submit(self._file.sha256)
-            self.tokenizer = Tokenizer(self._file)
+            self.tokenizer = Tokenizer(self._file, chat_template)
             for job in jobs:
                 job.result()
             self.fingerprint = fingerprint.result()

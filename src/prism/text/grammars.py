@@ -7,19 +7,29 @@ from prism.schemas import Schema
 from prism.text.json_schema.alternatives import Unsatisfiable
 from prism.text.json_schema.alternatives import keywords as keywords
 from prism.text.json_schema.grammar import SchemaGrammar
+from prism.text.json_schema.normalise import pointed_to
 from prism.text.lark import Lark
 
 GAP = r"/[ \n]{1,2}/?"
 
 
 def referred(schema: Any, root: Schema) -> Any:
-    """What a schema's `$ref` names within `root`, or None."""
-    reference, target = schema.get("$ref") if isinstance(schema, dict) else None, root
+    """What a schema's `$ref` points to within `root`, or None."""
+    reference = schema.get("$ref") if isinstance(schema, dict) else None
     if not isinstance(reference, str) or reference.split("/")[0] != "#":
         return None
-    for step in reference.split("/")[1:]:
-        target = target.get(step) if isinstance(target, dict) else None  # type: ignore[assignment]
-    return target
+    try:
+        return pointed_to(root, reference.removeprefix("#"))
+    except (LookupError, TypeError, ValueError):
+        return None
+
+
+def allows_nothing(schema: Any) -> bool:
+    """Whether a schema says outright that no value fits. zod writes so that a value may be left out."""
+    if not isinstance(schema, dict):
+        return schema is False
+    excluded = schema.get("not")
+    return excluded is True or (isinstance(excluded, dict) and not keywords(excluded))
 
 
 def branches(schema: Any, root: Schema) -> Iterator[Any]:

@@ -120,7 +120,8 @@ def _composed(text: str) -> str:
 class Tokenizer:
     """Markers, such as `<|im_end|>`, become their tokens only where a caller asks. Call `check_tokenizer` first."""
 
-    def __init__(self, file: ModelFile) -> None:
+    def __init__(self, file: ModelFile, own_template: str | None = None) -> None:
+        """An added token that a chat template spells is markup. `own_template` is one from outside the file."""
         self.tokens: list[str] = file.value("tokenizer.ggml.tokens", list)
         stated_types = _per_token(file, "tokenizer.ggml.token_type", TokenType.NORMAL, len(self.tokens))
         special = SpecialTokens(file, self.tokens, stated_types)
@@ -139,7 +140,8 @@ class Tokenizer:
         self._prepend_scheme = file.get(PREPEND_SCHEME_KEY, str)
         self._strip_left = frozenset(listed_tokens(file, STRIP_KEYS["lstrip"], len(self.tokens)))
         self._strip_right = frozenset(listed_tokens(file, STRIP_KEYS["rstrip"], len(self.tokens)))
-        self._sort_tokens(file.get("tokenizer.chat_template", str) or "")
+        templates = [file.get(f"tokenizer.chat_template{variant}", str) for variant in ("", ".tool_use")]
+        self._sort_tokens("\n".join(filter(None, [*templates, own_template])))
         vocabulary = {text: index for index, text in self._of_type(_ORDINARY)}
         self._encoder = _encoder(file, vocabulary, len(self.tokens))
 

@@ -50,7 +50,7 @@ class ChatRequest(Generation, kw_only=True):
         enabled = (self.chat_template_kwargs or {}).get("enable_thinking")
         if not isinstance(enabled, bool | None):
             raise Refusal(400, "chat_template_kwargs.enable_thinking must be true or false", "chat_template_kwargs")
-        # An effort is a limit, which a model that never reasons keeps. Its template may still read the word.
+        # An effort is a limit, which a model that never reasons keeps.
         effort = self.reasoning_effort if model_reasons else None
         wanted: bool | None = agreed(
             think=None if self.think is None else bool(self.think),

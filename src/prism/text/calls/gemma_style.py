@@ -5,7 +5,7 @@ from typing import Any
 
 from prism.schemas import Schema
 from prism.text.calls.parser import CallParser
-from prism.text.grammars import Rules, branches, keywords, listed
+from prism.text.grammars import Rules, allows_nothing, branches, keywords, listed
 from prism.text.literals import Normaliser, as_json, quoted
 from prism.text.scanner import BLANKS, Reading
 
@@ -124,6 +124,8 @@ class _Values:
         rules = self._rules
         first = later = '""'
         for key in sorted(properties, key=str.lower, reverse=True):
+            if allows_nothing(properties[key]):
+                continue
             member = f"{rules.text(f'{key}:')} {self.of(properties[key])}"
             if key in required:
                 first = rules.rule(f"{member} {later}")

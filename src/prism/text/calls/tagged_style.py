@@ -7,7 +7,7 @@ from typing import Any
 
 from prism.schemas import Schema
 from prism.text.calls.json_style import JsonCalls
-from prism.text.grammars import GAP, Rules, branches, keywords, listed, referred
+from prism.text.grammars import GAP, Rules, allows_nothing, branches, keywords, listed, referred
 from prism.text.literals import as_json, quoted
 from prism.text.scanner import BLANKS, Reading
 
@@ -18,7 +18,10 @@ _PYTHON_WORDS = {"boolean": ("True", "False"), "null": ("None",)}  # as the temp
 def _allows_string(schema: Any, root: Schema) -> bool:
     pending, seen = [schema], set()
     while pending:
-        if not isinstance(schema := pending.pop(), dict):
+        schema = pending.pop()
+        if allows_nothing(schema):
+            continue
+        if not isinstance(schema, dict):
             return True
         if id(schema) in seen:
             continue

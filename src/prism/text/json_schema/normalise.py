@@ -50,6 +50,14 @@ def _upgraded(schema: Schema) -> Schema:
     return schema
 
 
+def pointed_to(value: Any, pointer: str) -> Any:
+    """The part of a value that a JSON Pointer names, as a URI's fragment spells one."""
+    for step in unquote(pointer).split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        value = value[int(key) if isinstance(value, list) else key]
+    return value
+
+
 def _base_within(schema: Schema, base: str) -> str:
     identifier = schema.get("$id", schema.get("id"))
     return urljoin(base, identifier.partition("#")[0]) if isinstance(identifier, str) else base
@@ -144,13 +152,8 @@ class _Normaliser:
         address = urljoin(base, document)
         if fragment and not fragment.startswith("/"):
             return self._named[f"{address}#{fragment}"]
-        target: Any
-        target, outer = self._named[address]
-        for step in unquote(fragment).split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
-            target = target[int(key) if isinstance(target, list) else key]
-            outer = address
-        return target, outer
+        document_root, outer = self._named[address]
+        return pointed_to(document_root, fragment), address if fragment else outer
 
 
 def normalised(schema: Schema, *, lenient: bool = False) -> Schema:
