@@ -44,6 +44,7 @@ CALLS = {
 
 async def compare(model: str, tokens: int, rounds: int) -> None:
     rates: dict[str, list[float]] = {name: [] for name in CASES}
+    starts: dict[str, list[float]] = {name: [] for name in CASES}  # seconds for one token after a cached prompt
     async with prism.Supervisor(find_model(model), speculation="off") as supervisor, supervisor.session() as session:
         for seed in range(rounds):
             for name, options in CASES.items():
@@ -53,9 +54,13 @@ async def compare(model: str, tokens: int, rounds: int) -> None:
                     prompt, parse=True, max_tokens=tokens, seed=seed, **options
                 ) as events:
                     rates[name].append((await events.drain()).stats.decode_tok_s)
+                began = time.perf_counter()
+                await session.complete(prompt, parse=True, max_tokens=1, **options)
+                starts[name].append(time.perf_counter() - began)
     for name, values in rates.items():
         ratio = statistics.median(value / free for value, free in zip(values, rates["none"], strict=True))
-        print(f"{name:28} {statistics.median(values):7.1f} tokens/s {ratio:7.1%}")
+        extra = 1000 * (statistics.median(starts[name]) - statistics.median(starts["none"]))
+        print(f"{name:28} {statistics.median(values):7.1f} tokens/s {ratio:7.1%} {extra:6.1f} ms more for each call")
 
 
 def main(model: str = "1.7B:Q1_0", *, tokens: int = 128, rounds: int = 5) -> None:
