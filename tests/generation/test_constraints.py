@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import prism
-from tests.support.processes import eventually
+from tests.support.processes import eventually, is_gone
 from tests.support.templates import TEMPLATES
 from tests.support.tiny import END, Tiny, scripted
 
@@ -107,13 +107,21 @@ async def test_a_slow_constraint_is_refused_or_cancelled_and_never_latches(tiny)
         with pytest.raises(prism.RejectedInput, match="regex cannot be enforced: it took more than 5 s of CPU"):
             await session.send("Hi", regex=SLOW_REGEX * 8)
         assert (await session.send("Hi", regex="b")).content == "b"
-        assert (session.fault, actor.children()) == (None, [])
+        (worker,) = actor.children()
+        worker.kill()  # between calls, which the next one must not notice
+        await eventually(lambda: is_gone(worker.pid))
+        assert (await session.send("Hi", regex="c")).content == "c"
+        await eventually(lambda: not actor.children())
+        assert session.fault is None
 
 
 async def test_a_constraint_under_a_tight_limit_on_memory(supervisor):
     async with supervisor.session() as session:
         actor = psutil.Process(session.pid)
         await session.send("Hi", regex="a")
+        (worker,) = actor.children()
+        worker.kill()
+        await eventually(lambda: is_gone(worker.pid))
         actor.rlimit(resource.RLIMIT_AS, (actor.memory_info().vms + (16 << 20),) * 2)
         assert (await session.send("Hi", regex="b")).content == "b"
         with pytest.raises(prism.RejectedInput, match="ran out of memory"):

@@ -1,13 +1,9 @@
 """Hold a reply to a schema, a regular expression, a grammar or a set of tools."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from prism.errors import RejectedInput
-from prism.generation.control import Confined, Control, LimitExceeded
-from prism.generation.enforcer import Enforcer
-from prism.generation.runtime import Runtime
+from prism.generation.control import Confined, LimitExceeded
 from prism.options import Options
 from prism.replies import Reply
 from prism.text.literals import is_json
@@ -19,7 +15,7 @@ class Constraint:
     def __init__(self, enforcer: Confined, options: Options) -> None:
         self._enforcer = enforcer
         self._options = options
-        self._mask: bytes = self._call("compile")
+        self._mask: bytes = self._call("compile", options)
         self.is_complete = False
 
     def _call(self, method: str, *arguments: object) -> Any:
@@ -50,14 +46,3 @@ class Constraint:
         except LimitExceeded as limit:
             return f"the reply could not be checked against its schema: {limit}"
         return problem
-
-
-@contextmanager
-def constraint_for(options: Options, runtime: Runtime, control: Control) -> Iterator[Constraint | None]:
-    """The call's constraint, if it has one, for the length of the block."""
-    if not options.is_constrained:
-        yield None
-        return
-    style = runtime.tool_template.style
-    with control.confined(Enforcer(options, runtime.tokenizer, runtime.grammar_vocabulary, style)) as enforcer:
-        yield Constraint(enforcer, options)

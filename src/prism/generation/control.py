@@ -43,5 +43,5 @@ class Control(Protocol):
     def bounded(self) -> AbstractContextManager[None]:
         """Limit the time and memory of code from the model file."""
 
-    def confined(self, target: object) -> AbstractContextManager[Confined]:
-        """Put native code that a caller's input drives under the same limits."""
+    def enforcer(self) -> Confined:
+        """An `Enforcer` for this model. It is under the same limits, since a caller's input drives its native code."""

@@ -79,22 +79,19 @@ def _parameters(function: Function, rules: Rules) -> Schema:
 
 
 class Enforcer:
-    """The constraint of one call."""
+    """Follows one call at a time, from `compile` on."""
 
-    def __init__(
-        self, options: Options, tokenizer: Tokenizer, vocabulary: llguidance.LLTokenizer, style: type[CallParser]
-    ) -> None:
-        self._options = options
+    def __init__(self, tokenizer: Tokenizer, vocabulary: llguidance.LLTokenizer, style: type[CallParser]) -> None:
         self._marker_ids = tokenizer.marker_ids
         self._vocabulary = vocabulary
         self._style = style
+
+    def compile(self, options: Options) -> bytes:
+        """Build a call's grammar, and give a bit for each token that may come first. Raises `RejectedInput`."""
+        sys.setrecursionlimit(_MOST_FRAMES)
+        self._options = options
         self._content_schema: Schema | None = None  # if it is to be checked
         self._call_schemas: dict[str, Schema | None] = {}  # of each tool that may be called, if it is to be checked
-
-    def compile(self) -> bytes:
-        """Build the grammar, and give a bit for each token that may come first. Raises `RejectedInput`."""
-        sys.setrecursionlimit(_MOST_FRAMES)
-        options = self._options
         tools = [tool for tool in functions(options.tools, exact=True) if options.forced_tool in (None, tool.name)]
         with _refusing(options.constraint_name, options.constraint_name):
             if options.regex is not None:
@@ -144,8 +141,11 @@ class Enforcer:
         """Take a token. Give a bit for each that may follow it, and whether nothing but the end may."""
         self._matcher.consume_token(token)
         is_complete = self._matcher.is_stopped()
-        with _refusing(self._options.constraint_name, self._options.constraint_name):
+        try:
             return self._allowed(), is_complete
+        except ValueError as error:
+            option = self._options.constraint_name
+            raise RejectedInput(f"{option} cannot be enforced: {error}", option) from None
 
     def problem(self, content: str | None, calls: list[tuple[str, str]]) -> str | None:
         """Why the content, or a call's name and arguments, do not fit their whole schema. None if they all do."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from prism.errors import ModelError, RejectedInput
 from prism.generation.cache import TokenCache, common_length
-from prism.generation.constraints import Constraint, constraint_for
+from prism.generation.constraints import Constraint
 from prism.generation.control import Control, Interrupted
 from prism.generation.guesses import Drafts, Lookup, Source
 from prism.generation.runtime import Runtime
@@ -115,13 +115,13 @@ class Generator:
         """An interruption gives the reply so far, or `Interrupted` if the call has not been accepted yet."""
         runtime, control, began = self._runtime, self._control, time.perf_counter()
         tokens, rendered = self._fitting_tokens(prompt)
-        with constraint_for(options, runtime, control) as constraint:
-            writer = ReplyWriter(runtime, control, options, random_state, tokens, rendered, constraint)
-            cached = self._reuse(prompt, tokens, borrowed=borrowed, reuse=options.reuse)
-            control.accept()
-            reply = self._write(writer, self._marks(prompt, tokens), cached, began)
-            self._earlier = prompt.followed_by(reply.message)
-            return Result(reply, _problem(reply, constraint) if constraint else None)
+        constraint = Constraint(control.enforcer(), options) if options.is_constrained else None
+        writer = ReplyWriter(runtime, control, options, random_state, tokens, rendered, constraint)
+        cached = self._reuse(prompt, tokens, borrowed=borrowed, reuse=options.reuse)
+        control.accept()
+        reply = self._write(writer, self._marks(prompt, tokens), cached, began)
+        self._earlier = prompt.followed_by(reply.message)
+        return Result(reply, _problem(reply, constraint) if constraint else None)
 
     def _write(self, writer: ReplyWriter, marks: list[int], cached: int, began: float) -> Reply:
         control, context = self._control, writer.context

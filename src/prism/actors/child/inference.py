@@ -6,6 +6,7 @@ import os
 import select
 import signal
 import socket
+import time
 from array import array
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -14,12 +15,13 @@ import msgspec
 
 from prism.actors import protocol
 from prism.actors.child.bounds import bounded
-from prism.actors.child.confinement import confined
+from prism.actors.child.confinement import Fork
 from prism.actors.child.leases import Leases
 from prism.actors.protocol import Frames, Generate, Outcome, Request, ToActor, Tokenize
 from prism.errors import PrismError
 from prism.generation.cache import TokenCache
 from prism.generation.control import Confined, Interrupted
+from prism.generation.enforcer import Enforcer
 from prism.generation.runtime import Runtime
 from prism.generation.turn import Generator
 from prism.kernels.cpu.convoy import WAKE_SIGNAL
@@ -28,6 +30,7 @@ from prism.replies import Event
 
 _HEARTBEAT = 0.1  # while it waits on the host in mid-call
 _QUICK_ANSWER = 0.002  # how long it keeps its cores while it waits for a grant
+_ENFORCER_IDLE_SECONDS = 5.0  # it is kept for the next call, which then saves some tens of milliseconds
 _LARGE_INPUT = 64 << 10  # bytes, after which it is worth the time to give working memory back
 
 
@@ -43,6 +46,7 @@ class InferenceActor:
         self._frames: Frames[ToActor] = Frames(ToActor)
         self._request: Request | None = None
         self._call = self._granted = self._generated_before = 0
+        self._enforcer: Fork | None = None
         self._received = 0  # bytes, since working memory was last given back
         self._asked = self._evicted = self._streamed = False
         connection.setblocking(False)
@@ -140,8 +144,23 @@ class InferenceActor:
     def bounded(self) -> AbstractContextManager[None]:
         return bounded(self.pace)
 
-    def confined(self, target: object) -> AbstractContextManager[Confined]:
-        return confined(target, self.pace)
+    def enforcer(self) -> Confined:
+        if self._enforcer is None or not self._enforcer.is_usable:
+            self._close_enforcer()
+            runtime = self._runtime
+            enforcer = Enforcer(runtime.tokenizer, runtime.grammar_vocabulary, runtime.tool_template.style)
+            self._enforcer = Fork(enforcer, self.pace)
+        return self._enforcer
+
+    def _close_enforcer(self) -> None:
+        if self._enforcer:
+            self._enforcer.close()
+            self._enforcer = None
+
+    def _wait_for_work(self) -> None:
+        if self._enforcer and time.monotonic() >= self._enforcer.used_at + _ENFORCER_IDLE_SECONDS:
+            self._close_enforcer()
+        self._wait(_ENFORCER_IDLE_SECONDS if self._enforcer else None)
 
     def _tokenize(self, request: Tokenize) -> Outcome:
         tokenizer, prompt = self._runtime.tokenizer, request.prompt
@@ -196,7 +215,7 @@ class InferenceActor:
                 return
             self._send(protocol.Started())
             while True:
-                self._wait(None)
+                self._wait_for_work()
                 self._obey_eviction()
                 while self._request is not None:
                     self._serve_request()

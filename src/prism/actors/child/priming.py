@@ -6,7 +6,6 @@ from array import array
 from contextlib import AbstractContextManager
 
 from prism.actors.child.bounds import bounded
-from prism.actors.child.confinement import confined
 from prism.actors.child.forking import fork
 from prism.actors.child.leases import Leases
 from prism.generation.cache import TokenCache
@@ -40,8 +39,8 @@ class _Alone:
     def bounded(self) -> AbstractContextManager[None]:
         return bounded(self.pace)
 
-    def confined(self, target: object) -> AbstractContextManager[Confined]:
-        return confined(target, self.pace)
+    def enforcer(self) -> Confined:
+        raise NotImplementedError("a system prompt has no constraint")
 
 
 def prime(runtime: Runtime, cache: TokenCache, system: str, leases: Leases, keep: list[int]) -> None:

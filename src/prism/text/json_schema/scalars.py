@@ -1,7 +1,7 @@
 """The grammar of a number or a string."""
 
 from decimal import Decimal
-from functools import cache
+from functools import lru_cache
 
 import llguidance
 
@@ -17,7 +17,7 @@ _MOST_EXACT_DIGITS = 15  # of a float
 _MOST_STEP_DIGITS = 5  # llguidance searches through every remainder
 
 
-@cache
+@lru_cache(1024)
 def _problem(rule: str, terminal: str = '""') -> str:
     """What llguidance has against a small grammar, or "" if it can be used."""
     vocabulary = llguidance.LLTokenizer("byte")

@@ -3,7 +3,7 @@
 import json
 import re
 from enum import Enum, auto
-from functools import cache
+from functools import lru_cache
 
 from prism.text.json_schema.patterns import Assertion, Character, Group, Node, Repeat, UnknownSyntax, parse
 from prism.text.json_schema.validation import validator_for
@@ -31,7 +31,7 @@ class _Edge(Enum):
     MORE_PATTERN = auto()
 
 
-@cache
+@lru_cache(1024)
 def _character(source: str) -> str:
     """A character of this set, as it is written inside a JSON string."""
     members = validator_for({"pattern": source})
