@@ -18,7 +18,7 @@ import psutil
 
 from bench.llama_cpp import tool
 from prism.load import LoadTest
-from prism.load.report import Level
+from prism.load_testing.report import Level
 from prism.weights.locate import locate
 from tests.support.checkpoints import SMOLLM
 from tests.support.server import PRISM, serving

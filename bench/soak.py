@@ -14,7 +14,7 @@ import psutil
 
 import prism
 from prism.load import LoadTest
-from prism.load.faults import SLOW_SECONDS
+from prism.load_testing.faults import SLOW_SECONDS
 from tests.support.tiny import Tiny
 
 FAULTS = "kill,hang,cancel,deadline,slow"

@@ -1,0 +1,197 @@
+"""Where actors come from: the loader, restarted if it dies, and a spare or two forked ahead of need."""
+
+import mmap
+import os
+import socket
+from collections import deque
+from contextlib import ExitStack
+
+import anyio
+import msgspec
+
+from prism.actors import protocol
+from prism.actors.actor import Actor, Surroundings
+from prism.actors.links import shared_file
+from prism.actors.loader_handle import Loader, fetch
+from prism.actors.log import log
+from prism.actors.memory import MemoryBudget
+from prism.actors.protocol import Fetch, Load, Loaded
+from prism.actors.tasks import Background, Signal
+from prism.errors import ModelError, Overloaded, PrismError
+from prism.replies import ProgressCallback
+
+SPARES = 2
+_START_SECONDS = 60.0
+_RESTART_DELAYS = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0)
+_FORGIVEN_AFTER = 60.0
+_RETRY_SECONDS = 2.0
+
+
+class Spawner:
+    def __init__(self, request: Load, background: Background) -> None:
+        self._request, self._background = request, background
+        self._table = shared_file(protocol.TABLE_BYTES)
+        self._loaders: list[Loader] = []  # the latest, and dead ones whose actors live on
+        self._actors: dict[Actor, int] = {}  # with their slots in the table
+        self._spares: deque[Actor] = deque()
+        self._filling = self._retrying = self._closed = False
+        self._failure: PrismError | None = None
+        self._changed = Signal()
+        self.problem: str | None = None  # why the last try to start an actor failed
+        self.expects_constraints = False
+        self._restarts, self._restarted_at = 0, 0.0
+
+    @property
+    def loader_pid(self) -> int | None:
+        return next((loader.child.pid for loader in self._loaders if loader.alive), None)
+
+    async def open(self, progress: ProgressCallback | None) -> Loaded:
+        try:
+            request, other_path = self._request, ""
+            path = await fetch(Fetch(request.model, request.cache_dir, request.quant), self._background, progress)
+            if other := request.guessing.draft or request.guessing.mtp_from:
+                other_path = await fetch(Fetch(other, request.cache_dir, None), self._background, progress)
+            self._request = msgspec.structs.replace(request, path=path, other_path=other_path)
+            loaded = await self._start_loader()
+        except OSError as error:
+            raise ModelError(f"{self._request.model}: no process could be started for it: {error}") from error
+        info = loaded.info
+        resolved = {name: getattr(info, name) for name in ("threads", "context", "memory", "device", "fingerprint")}
+        self._request = msgspec.structs.replace(self._request, **resolved)
+        self.memory = MemoryBudget(loaded.blocks, info.max_queue)
+        self._around = Surroundings(self._background, self.memory, info.hang_timeout, info.context)
+        await self._spare_ready()
+        return loaded
+
+    async def _start_loader(self) -> Loaded:
+        self._loaders.append(loader := Loader(self._table, self._background))
+        try:
+            loaded = await loader.load(self._request)
+        except BaseException:
+            await loader.child.stop()
+            raise
+        self._background.start(lambda: loader.listen(self._loader_died))
+        return loaded
+
+    def _loader_died(self) -> None:
+        for spare in [spare for spare in self._spares if not spare.loader.alive]:
+            spare.close()  # it would keep the old copy of the weights alive
+        self._refill()
+
+    async def _restart(self) -> None:
+        if anyio.current_time() > self._restarted_at + _FORGIVEN_AFTER:
+            self._restarts = 0
+        await anyio.sleep_until(self._restarted_at + _RESTART_DELAYS[min(self._restarts, len(_RESTART_DELAYS) - 1)])
+        self._restarts += 1
+        try:
+            if not self._closed:
+                await self._start_loader()
+                log().warning("loader_restarted", pid=self.loader_pid)
+        finally:
+            self._restarted_at = anyio.current_time()
+            self._sweep()
+
+    def _sweep(self) -> None:
+        for loader in self._loaders[:-1]:
+            if not any(actor.loader is loader for actor in self._actors):
+                self._loaders.remove(loader)
+                loader.child.close()
+
+    def _forget(self, actor: Actor) -> None:
+        del self._actors[actor]
+        self._sweep()
+
+    async def _fork(self, loader: Loader) -> Actor | None:
+        slot = min(set(range(1, len(self._actors) + 2)) - set(self._actors.values()))
+        with ExitStack() as theirs, ExitStack() as mine:
+            near, far = socket.socketpair()
+            mine.enter_context(near)
+            theirs.enter_context(far)
+            words, mouth = os.pipe()
+            mine.callback(os.close, words)
+            theirs.callback(os.close, mouth)
+            theirs.callback(os.close, page := shared_file(protocol.PAGE_BYTES))
+            mapped = mine.enter_context(mmap.mmap(page, protocol.PAGE_BYTES))
+            pid = await loader.fork(protocol.Fork(slot, self.expects_constraints), [far.fileno(), mouth, page])
+            if pid is None or self._closed:
+                return None
+            mine.pop_all()
+        actor = Actor(pid, loader, (near, words, mapped), self._around, self._forget)
+        self._actors[actor] = slot
+        await actor.changed.until_or_after(
+            lambda: actor.released or (actor.started and not actor.error), _START_SECONDS
+        )
+        if actor.started:
+            return actor
+        actor.close("it took too long")
+        raise ModelError(f"no actor could be started: {actor.error}")
+
+    async def _fill(self) -> None:
+        try:
+            while not self._closed and sum(not spare.error for spare in self._spares) < SPARES:
+                if not self._loaders[-1].alive:
+                    await self._restart()
+                elif (actor := await self._fork(self._loaders[-1])) and actor.loader.alive:
+                    self._spares.append(actor)
+                    self.problem = None
+                    self._changed.notify()
+                elif actor:
+                    actor.close()
+        except (PrismError, OSError) as error:
+            if not self._closed:
+                log().error("actor_not_started", kind=type(error).__name__)
+            self._failure = (
+                error if isinstance(error, PrismError) else Overloaded(f"no actor could be started: {error}")
+            )
+            self.problem = str(self._failure)
+            self._background.start(self._try_again)
+        finally:
+            self._filling = False
+            self._changed.notify()
+
+    async def _try_again(self) -> None:
+        """A server that reports the problem gets no more calls, so nothing else would find that it has passed."""
+        if not self._retrying:
+            self._retrying = True
+            await anyio.sleep(_RETRY_SECONDS)
+            self._retrying = False
+            self._refill()
+
+    def _refill(self) -> None:
+        if not self._filling and not self._closed:
+            self._filling, self._failure = True, None
+            self._background.start(self._fill)
+
+    async def _spare_ready(self) -> None:
+        while True:
+            self._spares = deque(spare for spare in self._spares if not spare.error)
+            if self._spares:
+                return
+            if self._closed:
+                raise PrismError("the supervisor is closed")
+            self._refill()
+            await self._changed.until(lambda: self._spares or not self._filling or self._closed)
+            if self._failure and not self._spares:
+                raise type(self._failure)(*self._failure.args)
+
+    async def take(self, session: int) -> Actor:
+        await self._spare_ready()
+        actor = self._spares.popleft()
+        actor.session = session
+        self._refill()
+        return actor
+
+    async def close(self) -> None:
+        self._closed = True
+        self._changed.notify()
+        try:
+            for actor in self._actors:
+                actor.close("the supervisor is closed")
+                actor.release()
+            with anyio.CancelScope(shield=True):
+                for loader in list(self._loaders):
+                    await loader.dismiss()
+        finally:
+            for loader in self._loaders:
+                loader.child.close()
+            os.close(self._table)

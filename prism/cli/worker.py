@@ -1,0 +1,183 @@
+"""`prism worker`. The protocol has its own rules for failure, so this command parses its own options."""
+
+import os
+import signal
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal
+
+import anyio
+import cyclopts
+from cyclopts import Parameter, validators
+
+from prism.actors.supervisor import Supervisor
+from prism.cli.running import Resources
+from prism.cli.terminal import harmless
+from prism.errors import ModelError, RejectedInput
+from prism.options import Sampling, SpeculationMode, check_seed, checked
+from prism.worker.lines import MAX_FRAME_BYTES, Fatal, Lines, claim
+from prism.worker.worker import DEFAULT_CONTEXT, Launch, serve
+
+_HELP = "Serve one session in JSON Lines, on stdin and stdout."
+_LAST_WORDS = {
+    (cyclopts.CycloptsError, RejectedInput): "an option is unknown, repeated, missing or not valid",
+    (ModelError,): "the model cannot be loaded",
+    (Exception,): "it cannot go on",
+}
+_WHOLE = Parameter(converter=lambda _, tokens: int(tokens[0].value))  # by default, 1.5 would be rounded
+
+worker = cyclopts.App(name="worker", help=_HELP, help_flags=(), version_flags=())
+_launcher = cyclopts.App(
+    name="prism worker",
+    help=_HELP,
+    help_epilogue="Exit status: 0 when the input ends between requests, and 1 for any failure.",
+    version_flags=(),
+    config=cyclopts.config.Env("PRISM_", command=False),
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+)
+
+
+@Parameter(name="*", group="Sampling")
+@dataclass(frozen=True, kw_only=True)
+class _Sampling:
+    temperature: float = 1.0
+    top_p: float = 0.95
+    top_k: int = 20
+    min_p: float = 0.0
+    repeat_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class _Resources(Resources):
+    """With the protocol's defaults."""
+
+    threads: int = 1
+    """Cores to compute on."""
+
+    context: int | None = None
+    """The most that a prompt and its `max_tokens` may add up to. By default 8192, if the model holds that."""
+
+    speculation: SpeculationMode = "off"
+
+
+@_launcher.default
+def _generate(
+    *,
+    model: str,
+    seed: Annotated[int, _WHOLE, Parameter(validator=validators.Number(lt=2**32))],
+    backend: Literal["auto", "scalar"] = "auto",
+    row_workers: Annotated[int | None, _WHOLE, Parameter(validator=validators.Number(gte=1, lte=16))] = None,
+    max_output_tokens: int = 4096,
+    thinking: Annotated[bool, Parameter(negative="--no-thinking")] = True,
+    cache_reuse: bool = False,
+    reasons: bool = False,
+    sampling: _Sampling = _Sampling(),
+    resources: _Resources = _Resources(),
+) -> None:
+    """Serve one session.
+
+    Parameters
+    ----------
+    model
+        A .gguf file, a checkpoint folder, or `org/name[@REVISION][:QUANT]` on the Hugging Face hub.
+    seed
+        From 0 to 2^32 - 1. A reset goes back to it.
+    backend
+        `scalar` takes the CPU's portable kernels.
+    row_workers
+        The protocol's name for --threads, from 1 to 16.
+    max_output_tokens
+        The most that a request may give as `max_tokens`.
+    thinking
+        Whether the chat template asks for reasoning.
+    cache_reuse
+        Compute only the part of a prompt that is new. Replies are the same.
+    reasons
+        Add `reason` to error records, and the cause to the line on stderr. A strict owner may refuse such records.
+    """
+    resources = replace(resources, threads=row_workers or resources.threads)
+    if backend == "scalar":
+        os.environ["PRISM_KERNELS"], resources = "portable", replace(resources, device="cpu")
+    given = {
+        "seed": check_seed(seed),
+        "backend": backend,
+        "context": resources.context,
+        "max_output_tokens": max_output_tokens,
+        "sampling": checked(vars(sampling), Sampling),
+        "thinking": thinking,
+        "cache_reuse": cache_reuse,
+        "reasons": reasons,
+    }
+    anyio.run(serve, Supervisor(model, **vars(resources)), checked(given, Launch), Lines())
+
+
+@_launcher.command
+def tokens(
+    *,
+    model: str,
+    context: int = DEFAULT_CONTEXT,
+    reserved_output_tokens: int = 0,
+    max_frame_bytes: int = MAX_FRAME_BYTES,
+    special_input: Literal["literal", "parse"] = "literal",
+    insert_special: Literal["none", "model"] = "none",
+    cache_dir: str | None = None,
+    reasons: bool = False,
+) -> None:
+    """Count and encode text with a model's tokenizer. No weights are loaded.
+
+    Parameters
+    ----------
+    model
+        A .gguf file, a checkpoint folder, or `org/name[@REVISION][:QUANT]` on the Hugging Face hub.
+    context
+        The most tokens in an input and the reserved output together.
+    reserved_output_tokens
+        The part of the context that an input may not take.
+    max_frame_bytes
+        The longest request, without its line feed.
+    special_input
+        `parse` turns spellings such as `<|im_end|>` into their control tokens.
+    insert_special
+        `model` adds the opening and closing tokens that the model's metadata asks for.
+    cache_dir
+        Where downloads and converted models go.
+    reasons
+        Add the cause to the line on stderr.
+    """
+    from prism.weights.locate import locate, naming
+    from prism.worker import token_worker
+
+    given = {
+        "context": context,
+        "reserved_output_tokens": reserved_output_tokens,
+        "max_frame_bytes": max_frame_bytes,
+        "special_input": special_input,
+        "insert_special": insert_special,
+    }
+    launch, lines = checked(given, token_worker.Launch), Lines()
+    with naming(model):
+        running = token_worker.TokenWorker(locate(model, cache_dir, lambda _: None), launch, lines)
+    running.serve()
+
+
+def _last_words(error: Exception, *, with_cause: bool) -> str:
+    """A cause may hold a path, which the protocol keeps off stderr."""
+    if with_cause or isinstance(error, Fatal):
+        return harmless(" ".join(str(error).split()))
+    return next(f"{words}; --reasons says more" for kinds, words in _LAST_WORDS.items() if isinstance(error, kinds))
+
+
+@worker.default
+def _run(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> int:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # an owner cancels by ending the process, whose children end with it
+    stderr = claim(2)
+    try:
+        _launcher(arguments, exit_on_error=False, print_error=False)
+    except Exception as error:
+        line = f"prism worker: {_last_words(error, with_cause='--reasons' in arguments)}\n"
+        os.write(stderr, line.encode(errors="replace"))
+        return 1
+    return 0

@@ -1,0 +1,1 @@
+"""The C library: its header, its functions, and how it is built."""

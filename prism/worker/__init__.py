@@ -1,0 +1,1 @@
+"""The workers, which a program in any language drives in JSON Lines."""
