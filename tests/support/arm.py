@@ -40,7 +40,7 @@ def run(*arguments, cpu="neoverse-n1", output=subprocess.PIPE):
     _install()
     guest = FOLDER / "guest"
     emulator = [FOLDER / "qemu/bin/qemu-execve-aarch64", "-cpu", cpu, "-L", guest / "aarch64-conda-linux-gnu/sysroot"]
-    settings = ["-E", f"LD_LIBRARY_PATH={guest / 'lib'}", "-E", f"PYTHONPATH={ROOT / 'src'}:{FOLDER / 'packages'}"]
+    settings = ["-E", f"LD_LIBRARY_PATH={guest / 'lib'}", "-E", f"PYTHONPATH={ROOT}:{FOLDER / 'packages'}"]
     command = [*emulator, *settings, guest / "bin/python3.11", *arguments]
     return subprocess.run(command, cwd=ROOT, stdout=output, stderr=subprocess.STDOUT, text=True, check=False)
 
