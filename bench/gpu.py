@@ -13,8 +13,8 @@ import cyclopts
 import prism
 from bench.speed import find_model
 from prism.bench.rates import single_rates
-from prism.kernels.cuda.driver import Driver, choose_gpu, in_a_fork
-from prism.kernels.cuda.lowering import Launch
+from prism.kernels.cuda.driver import CudaDriver, choose_gpu, in_a_fork
+from prism.kernels.cuda.lowering import KernelLaunch
 from prism.kernels.cuda.program import CudaProgram
 from prism.weights.file import ModelFile
 from tests.support.gpu import with_program
@@ -30,7 +30,7 @@ def best_seconds(program: CudaProgram, enqueue: Callable[[], object]) -> float:
     return min(times)
 
 
-def graph_seconds(program: CudaProgram, launches: list[Launch]) -> float:
+def graph_seconds(program: CudaProgram, launches: list[KernelLaunch]) -> float:
     graph = program.record(lambda: program.launch(launches, 1))
     return best_seconds(program, lambda: program.driver.GraphLaunch(graph, program.stream))
 
@@ -52,7 +52,7 @@ def profile(program: CudaProgram) -> dict[str, float]:
 
 def free_memory() -> int:
     def ask() -> tuple[int, list[int]]:
-        (driver := Driver()).enter(gpu.index)
+        (driver := CudaDriver()).enter(gpu.index)
         return driver.MemGetInfo()[0], []
 
     gpu = choose_gpu()

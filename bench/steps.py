@@ -23,10 +23,10 @@ def main(model: str, *, tokens: int = 1, start: int = 256, threads: int = 2, rou
     for first in range(0, start, program.chunk):
         program.forward([100] * min(program.chunk, start - first), first, lambda: threads, logits=False)
     program.forward(list(range(100, 100 + tokens)), start, lambda: threads, logits=True)
-    tasks, seconds = program.lowered(tokens).schedule.tasks, Counter()
-    for name in ["whole pass", *{task.kernel.write.__name__ for task in tasks}]:
+    steps, seconds = program.lowered(tokens).schedule.steps, Counter()
+    for name in ["whole pass", *{step.kernel.write.__name__ for step in steps}]:
         schedule = Schedule(
-            team.compiler, [task for task in tasks if name in ("whole pass", task.kernel.write.__name__)]
+            team.compiler, [step for step in steps if name in ("whole pass", step.kernel.write.__name__)]
         )
         for _ in range(rounds):
             began = time.perf_counter()

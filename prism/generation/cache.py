@@ -76,7 +76,7 @@ class TokenCache:
         if self._follower:
             self._follower.cut(len(self.tokens))
         self.inherited = self.inherited if length >= self.inherited else 0 if state else length
-        self._program.forget(len(self.tokens))
+        self._program.truncate_cache(len(self.tokens))
 
     def drop(self) -> None:
         self.cut(self.inherited)

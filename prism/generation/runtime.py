@@ -101,7 +101,7 @@ class Runtime:
         else:
             checks, drafter = speculation.speculation != "off", self.drafter
             self.program = program = CpuProgram(
-                plan, self.team, checks=checks, drafter=drafter.plan if drafter else None, narrow_cache=kv_cache == "q8"
+                plan, self.team, checks=checks, drafter=drafter.plan if drafter else None, int8_cache=kv_cache == "q8"
             )
             if drafter and program.drafter:
                 self.follower = Follower(program, program.drafter, has_cache=drafter.has_cache)
@@ -180,4 +180,4 @@ class Runtime:
         tool_source = self._file.get("tokenizer.chat_template.tool_use", str)  # Hermes keeps the two apart
         if tool_source and not chat_template:
             self.tool_template = ChatTemplate(tool_source, self.tokenizer)
-        self.scores = Scores(self.team, self.vocabulary, alone=bool(self.gpu))
+        self.scores = Scores(self.team, self.vocabulary, single_threaded=bool(self.gpu))

@@ -29,7 +29,8 @@ def cached(folder: Path, identity: str, build: Callable[[], bytes]) -> bytes:
     path = folder / key.hex()[:32]
     with suppress(OSError), path.open("rb") as file:
         status = os.fstat(file.fileno())
-        checksum, code = file.read(_DIGEST_BYTES), file.read()
+        checksum = file.read(_DIGEST_BYTES)
+        code = file.read()
         # Loading a cut object kills the process, and loading a stranger's would run their code.
         private = status.st_uid == os.geteuid() and not status.st_mode & 0o022
         if private and checksum == hashlib.sha256(key + code).digest():
@@ -45,7 +46,8 @@ def cached(folder: Path, identity: str, build: Callable[[], bytes]) -> bytes:
 def optimised(source: object, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     """Parse and tidy a module. Kernels come vectorised and unrolled, so LLVM is told to do neither."""
     module = llvm.parse_assembly(str(source))
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False

@@ -18,15 +18,22 @@ Type: TypeAlias = Any  # an llvmlite type; llvmlite has no annotations
 Operand: TypeAlias = "Value | float"
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F16, F32 = ir.HalfType(), ir.FloatType()
+F16 = ir.HalfType()
+F32 = ir.FloatType()
 VOID = ir.VoidType()
 
 
 def size_of(element: Type) -> int:
-    return 2 if element == F16 else 4 if element == F32 else int(element.width) // 8
+    """The bytes in one number of a scalar type."""
+    if element == F16:
+        return 2
+    if element == F32:
+        return 4
+    return int(element.width) // 8
 
 
 def vector(element: Type, lanes: int) -> Type:
+    """The type with `lanes` numbers of `element`. One lane is the scalar type itself."""
     return element if lanes == 1 else ir.VectorType(element, lanes)
 
 
@@ -52,7 +59,9 @@ class Value:
     """A scalar or a vector. Scalars and Python numbers are broadcast to meet a vector."""
 
     code: Code
+    """The function that operations on this value are written to."""
     ir: Any
+    """The llvmlite value."""
 
     __add__ = __radd__ = _operator("add", "fadd")
     __sub__ = _operator("sub", "fsub")
@@ -66,8 +75,12 @@ class Value:
     __lshift__ = _operator("shl")
     __rshift__ = _operator("ashr")
     shifted_down = _operator("lshr")
-    __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
-    equals, differs = _comparison("=="), _comparison("!=")
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    equals = _comparison("==")
+    differs = _comparison("!=")
 
     def __bool__(self) -> bool:
         raise TypeError("a Value is known only at run time: use Code.when")
@@ -80,34 +93,42 @@ class Value:
 
     @property
     def lanes(self) -> int:
+        """How many numbers it holds; 1 for a scalar."""
         return int(getattr(self.ir.type, "count", 1))
 
     @property
     def element(self) -> Type:
+        """The type of each lane."""
         return getattr(self.ir.type, "element", self.ir.type)
 
     @property
     def is_float(self) -> bool:
+        """Whether the lanes are floats rather than integers."""
         return self.element in (F16, F32)
 
     def new(self, instruction: Any) -> Value:
+        """Wrap the result of an llvmlite instruction in the same function."""
         return Value(self.code, instruction)
 
     def like(self, number: float) -> Value:
+        """A constant of the same type, with `number` in every lane."""
         return self.code.constant(self.element, [number] * self.lanes)
 
     def matched(self, other: Operand) -> tuple[Value, Value]:
+        """This value and `other`, broadcast to the same number of lanes."""
         if not isinstance(other, Value):
             return self, self.like(other)
         lanes = max(self.lanes, other.lanes)
         return self.broadcast(lanes), other.broadcast(lanes)
 
     def broadcast(self, lanes: int) -> Value:
+        """Repeat a scalar in every lane. A vector of that length is returned as it is."""
         return self if self.lanes == lanes else self.shuffle([0] * lanes)
 
     def shuffle(self, indices: Sequence[int], other: Value | None = None) -> Value:
         """Pick lanes by number. Those of `other` follow this vector's."""
-        builder, source = self.code.builder, self.ir
+        builder = self.code.builder
+        source = self.ir
         if self.lanes == 1:
             source = builder.insert_element(ir.VectorType(self.element, 1)(ir.Undefined), source, I32(0))
         order = ir.VectorType(I32, len(indices))([I32(index) for index in indices])
@@ -115,6 +136,7 @@ class Value:
         return self.new(builder.extract_element(picked, I32(0)) if len(indices) == 1 else picked)
 
     def lane(self, index: Value | int) -> Value:
+        """One lane of a vector, as a scalar."""
         position = index.ir if isinstance(index, Value) else I32(index)
         return self.new(self.code.builder.extract_element(self.ir, position))
 
@@ -123,10 +145,17 @@ class Value:
         if element == self.element:
             return self
         grows = element != I8 and (self.element == ir.IntType(1) or size_of(element) > size_of(self.element))
-        if element in (F16, F32):
-            name = ("fpext" if grows else "fptrunc") if self.is_float else "sitofp"
+        to_float = element in (F16, F32)
+        if to_float and self.is_float:
+            name = "fpext" if grows else "fptrunc"
+        elif to_float:
+            name = "sitofp"
+        elif self.is_float:
+            name = "fptosi"
+        elif grows:
+            name = "sext" if signed else "zext"
         else:
-            name = "fptosi" if self.is_float else ("sext" if signed else "zext") if grows else "trunc"
+            name = "trunc"
         return self.new(getattr(self.code.builder, name)(self.ir, vector(element, self.lanes)))
 
     def view(self, element: Type) -> Value:
@@ -135,19 +164,24 @@ class Value:
         return self.new(self.code.builder.bitcast(self.ir, vector(element, lanes)))
 
     def where(self, condition: Value, otherwise: Operand) -> Value:
+        """This value in the lanes where `condition` holds, and `otherwise` in the rest."""
         chosen, other = self.matched(otherwise)
         return self.new(self.code.builder.select(condition.ir, chosen.ir, other.ir))
 
     def max(self, other: Operand) -> Value:
+        """The larger in each lane, or `other` if either is NaN."""
         return self.where(self > other, other)
 
     def min(self, other: Operand) -> Value:
+        """The smaller in each lane, or `other` if either is NaN."""
         return self.where(self < other, other)
 
     def abs(self) -> Value:
+        """The magnitude of each lane."""
         return self.intrinsic("fabs") if self.is_float else self.max(0 - self)
 
     def sqrt(self) -> Value:
+        """The square root of each float32 lane."""
         return self.intrinsic("sqrt")
 
     def fma(self, factor: Operand, term: Operand) -> Value:
@@ -174,6 +208,7 @@ class Value:
         return self.like(0).where(self < -87, series * ((power + 127) << 23).view(F32))
 
     def sigmoid(self) -> Value:
+        """1 / (1 + e**-x) in each lane."""
         return 1 / ((0 - self).exp() + 1)
 
     def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
@@ -185,9 +220,11 @@ class Value:
         return combine(folded, self.lane(2 * half)) if self.lanes % 2 else folded
 
     def sum(self) -> Value:
+        """The sum of the lanes, always added in the same order."""
         return self.fold(Value.__add__)
 
     def intrinsic(self, name: str, *others: Value) -> Value:
+        """Call the float32 intrinsic `llvm.<name>` on this value and `others`."""
         suffix = f"v{self.lanes}f32" if self.lanes > 1 else "f32"
         return self.code.call(f"llvm.{name}.{suffix}", self.ir.type, self, *others)
 
@@ -197,21 +234,27 @@ class Pointer:
     """An address. Offsets count elements."""
 
     code: Code
+    """The function that loads and stores are written to."""
     ir: Any
+    """The llvmlite pointer."""
     element: Type
+    """The type that it points to."""
 
     def __add__(self, offset: Value | int) -> Pointer:
         index = offset.ir if isinstance(offset, Value) else I64(offset)
         return Pointer(self.code, self.code.builder.gep(self.ir, [index], source_etype=self.element), self.element)
 
     def view(self, element: Type) -> Pointer:
+        """The same address, pointing to another type."""
         return Pointer(self.code, self.ir, element)
 
     def load(self, lanes: int = 1, *, aligned: bool = False) -> Value:
+        """Load `lanes` elements. `aligned` promises that the address is a multiple of their total size."""
         align = size_of(self.element) * (lanes if aligned else 1)
         return Value(self.code, self.code.builder.load(self.ir, typ=vector(self.element, lanes), align=align))
 
     def store(self, value: Operand, *, aligned: bool = False) -> None:
+        """Store a scalar or a vector. `aligned` promises that the address is a multiple of its size."""
         stored = self.code.value(value, self.element)
         self.code.builder.store(stored.ir, self.ir, align=size_of(self.element) * (stored.lanes if aligned else 1))
 
@@ -240,24 +283,27 @@ class Variable:
     """A value that changes inside a run-time loop. LLVM keeps it in a register."""
 
     def __init__(self, first: Value) -> None:
-        self._place = first.code.stack(first.element, first.lanes)
+        self._slot = first.code.stack(first.element, first.lanes)
         self._lanes = first.lanes
         self.value = first
 
     @property
     def value(self) -> Value:
-        return self._place.load(self._lanes)
+        """The current value. Reading it emits a load, and assigning to it emits a store."""
+        return self._slot.load(self._lanes)
 
     @value.setter
     def value(self, value: Value) -> None:
-        self._place.store(value)
+        self._slot.store(value)
 
 
 class Code:
     """One function being written, and its control flow."""
 
     fuses = True
-    space = 0  # the address space that integer addresses refer to
+    """Whether the target has a fused multiply-add."""
+    space = 0
+    """The LLVM address space that integer addresses refer to."""
 
     def __init__(self, name: str, result: Type, parameters: Sequence[Type]) -> None:
         self.module = ir.Module()
@@ -271,37 +317,45 @@ class Code:
         self.arguments = [Value(self, argument) for argument in self.function.args]
 
     def constant(self, element: Type, numbers: Sequence[float]) -> Value:
+        """A constant with one lane for each number."""
         lanes = [element(float(number) if element in (F16, F32) else int(number)) for number in numbers]
         return Value(self, lanes[0] if len(lanes) == 1 else ir.VectorType(element, len(lanes))(lanes))
 
     def zeros(self, element: Type, lanes: int = 1) -> Value:
+        """A constant with zero in every lane."""
         return self.constant(element, [0] * lanes)
 
     def value(self, operand: Operand, element: Type = I64) -> Value:
+        """`operand` as a `Value`. A Python number becomes a constant of type `element`."""
         return operand if isinstance(operand, Value) else self.constant(element, [operand])
 
     def pointer(self, address: Value, element: Type) -> Pointer:
+        """Treat an integer as the address of elements."""
         return Pointer(self, self.builder.inttoptr(address.ir, ir.PointerType(addrspace=self.space)), element)
 
     def stack(self, element: Type, count: int) -> Pointer:
+        """Reserve `count` elements in the function's frame. A call inside a loop still reserves them only once."""
         self._allocations.position_before(self._entry)
-        place = self._allocations.alloca(ir.ArrayType(element, count))
-        place.align = min(64, 1 << (count * size_of(element) - 1).bit_length())
-        place.type = ir.PointerType()
-        return Pointer(self, place, element)
+        slot = self._allocations.alloca(ir.ArrayType(element, count))
+        slot.align = min(64, 1 << (count * size_of(element) - 1).bit_length())
+        slot.type = ir.PointerType()
+        return Pointer(self, slot, element)
 
     def call(self, name: str, result: Type, *arguments: Value | Pointer) -> Value:
+        """Call an LLVM intrinsic or a C function by name."""
         signature = ir.FunctionType(result, [argument.ir.type for argument in arguments])
         function = self.module.globals.get(name) or ir.Function(self.module, signature, name)
         return Value(self, self.builder.call(function, [argument.ir for argument in arguments]))
 
     def assembly(self, text: str, constraints: str, result: Type, *arguments: Value | Pointer) -> Value:
+        """Emit inline assembly, which LLVM will neither remove nor reorder."""
         signature = ir.FunctionType(result, [argument.ir.type for argument in arguments])
         operands = [argument.ir for argument in arguments]
         return Value(self, self.builder.asm(signature, text, constraints, operands, side_effect=True))
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
+        """An `if` at run time."""
         with self.builder.if_then(condition.ir):
             yield
 
@@ -319,6 +373,7 @@ class Code:
 
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
+        """A `for` loop at run time, which yields its index."""
         index = Variable(self.value(start, stop.element if isinstance(stop, Value) else I64))
         with self.repeat(lambda: index.value < stop):
             yield index.value
@@ -346,6 +401,7 @@ class Code:
             yield self.value(whole), count - whole
 
     def finish(self, result: Value | int | None = None) -> None:
+        """Return from the function."""
         if result is None:
             self.builder.ret_void()
         else:

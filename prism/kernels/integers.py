@@ -15,8 +15,10 @@ def quad_codes(coding: Integers, word: Word, quad: Value | int) -> Value:
     codes: Value | None = None
     below = 0
     for bits in coding.planes:
-        part = (word(quad % bits + below).shifted_down(quad // bits * bits) & 0x01010101 * (2**bits - 1)) << below
-        codes, below = part if codes is None else codes | part, below + bits
+        shifted = word(quad % bits + below).shifted_down(quad // bits * bits)
+        plane = (shifted & 0x01010101 * (2**bits - 1)) << below
+        codes = plane if codes is None else codes | plane
+        below += bits
     assert codes is not None
     return codes
 

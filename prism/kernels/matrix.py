@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 RUN = 32
+"""The columns whose integer codes are packed together, and whose activations share a scale."""
 
 
 @dataclass(frozen=True)
@@ -15,11 +16,15 @@ class Levels:
     """Codes of one or two bits, lowest bits first, that pick a level. A group shares a half-precision scale."""
 
     levels: tuple[int, ...]
+    """The level of each code, in rising order and evenly spaced."""
     group: int
-    ternary: bool = False  # the fourth code never occurs, so a device may store the codes more tightly
+    """The columns that share a scale."""
+    ternary: bool = False
+    """Whether the fourth code never occurs, so that a device may store the codes more tightly."""
 
     @property
     def bits(self) -> int:
+        """The bits in a code."""
         return len(self.levels).bit_length() - 1
 
     @property
@@ -39,34 +44,46 @@ class Integers:
     """
 
     planes: tuple[int, ...]
+    """The bits in each plane, the lowest first."""
     group: int = RUN
+    """The columns that share a half-precision scale."""
     part: int = RUN
+    """The columns that share a factor."""
     zero: int = 0
+    """The code whose level is zero."""
     minimum: bool = False
+    """Whether a minimum is added to each weight."""
     table: tuple[int, ...] = ()
+    """The level of each code, if levels are not evenly spaced."""
 
     @property
     def bits(self) -> int:
+        """The bits in a code."""
         return sum(self.planes)
 
     @property
     def signed(self) -> bool:
+        """Whether codes are signed bytes."""
         return self.bits == 8
 
     @property
     def runs(self) -> int:
+        """The runs of 32 columns in a group."""
         return self.group // RUN
 
     @property
     def parts(self) -> int:
+        """The parts in a group."""
         return self.group // self.part
 
     @property
     def scales(self) -> int:
-        return 1 + self.minimum
+        """The half floats in a group: its scale, and its minimum if it has one."""
+        return 2 if self.minimum else 1
 
     @property
     def words(self) -> int:
+        """The 32-bit words that hold one row's codes and factors for a group."""
         return self.runs * self.bits + self.parts // 4 * self.scales
 
 
@@ -75,10 +92,13 @@ class Floats:
     """Plain numbers, with no scale."""
 
     kind: Literal["f16", "bf16", "f32"]
+    """The floating-point format."""
     group: int = 1
+    """Each column is a group of its own."""
 
     @property
     def bits(self) -> int:
+        """The bits in a weight."""
         return 32 if self.kind == "f32" else 16
 
 
@@ -86,24 +106,34 @@ Coding: TypeAlias = Levels | Integers | Floats
 
 
 class Blocks(NamedTuple):
-    codes: NDArray[np.uint8]  # (rows, groups, bytes of a group)
-    scales: NDArray[np.float16] | None  # (rows, scales of all groups)
+    """Some rows of a matrix, split as its coding describes."""
+
+    codes: NDArray[np.uint8]
+    """Of shape (rows, groups, bytes of a group)."""
+    scales: NDArray[np.float16] | None
+    """Of shape (rows, scales of all groups), or None for floats."""
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """A matrix that has not been read yet. `read(first, count)` gives a run of its rows."""
+    """A matrix that has not been read yet."""
 
     rows: int
+    """The width of a product's output."""
     columns: int
+    """The width of a product's input."""
     coding: Coding
+    """How its weights are represented."""
     read: Callable[[int, int], Blocks]
+    """`read(first, count)` reads a range of rows from the file."""
 
     @property
     def groups(self) -> int:
+        """The groups of columns in a row."""
         return self.columns // self.coding.group
 
     def part(self, first: int, rows: int) -> "Matrix":
+        """A range of its rows, as a matrix."""
         return Matrix(rows, self.columns, self.coding, lambda start, count: self.read(first + start, count))
 
     def pieces(self, multiple: int) -> Iterator[tuple[int, Blocks]]:
@@ -112,7 +142,8 @@ class Matrix:
         for first in range(0, self.rows, step):
             count = min(step, self.rows - first)
             codes, scales = self.read(first, count)
-            if missing := -count % multiple:
+            missing = -count % multiple
+            if missing:
                 codes = np.pad(codes, ((0, missing), (0, 0), (0, 0)))
                 scales = None if scales is None else np.pad(scales, ((0, missing), (0, 0)))
             yield first, Blocks(codes, scales)

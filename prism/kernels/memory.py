@@ -44,6 +44,7 @@ def return_free_heap() -> None:
 
 
 def round_up(number: int, multiple: int) -> int:
+    """The least multiple of `multiple` that is not below `number`."""
     return -(-number // multiple) * multiple
 
 
@@ -67,6 +68,7 @@ class Pages:
                 self._map.madvise(mmap.MADV_HUGEPAGE)
 
     def array(self, offset: int, count: int, dtype: DTypeLike) -> NDArray[Any]:
+        """A writable view of `count` elements, from byte `offset` on."""
         return self.bytes[offset : offset + count * np.dtype(dtype).itemsize].view(dtype)
 
     def freeze(self) -> None:

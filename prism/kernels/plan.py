@@ -21,6 +21,7 @@ MOST_CHECKED = MOST_GUESSES + 1  # tokens in a pass that gives the logits of eac
 
 
 def cache_blocks(positions: int) -> int:
+    """How many blocks of the KV cache hold this many positions."""
     return -(-positions // CACHE_BLOCK)
 
 
@@ -30,10 +31,11 @@ class Constants:
     def __init__(self, tables: dict[int, Vector]) -> None:
         whole = [np.pad(table.ravel(), (0, -table.size % PADDING)) for table in tables.values()]
         self.data: Vector = np.concatenate(whole)
-        self._offsets = dict(zip(tables, accumulate((table.nbytes for table in whole), initial=0), strict=False))
+        starts = accumulate((table.nbytes for table in whole), initial=0)
+        self._offsets = dict(zip(tables, starts, strict=False))
 
     def offset(self, table: Vector | Rotary | None) -> int:
-        """In bytes. `None` gives a row of zeros as wide as any result."""
+        """Where a table starts in `data`, in bytes. `None` gives a row of zeros as wide as any result."""
         return self._offsets[id(table)]
 
 
@@ -42,32 +44,42 @@ class Plan:
     """The operations that a model file is written in. The last one gives the logits."""
 
     operations: list[Operation] = field(default_factory=list)
-    given: Activations | None = None  # a drafter's input
-    hidden: Activations | None = None  # what is passed on as that input, for every token
+    """In the order in which they run."""
+    given: Activations | None = None
+    """In a drafter's plan, the hidden state that the caller supplies for each token."""
+    hidden: Activations | None = None
+    """The hidden state of each token that is passed on to a drafter as its `given`."""
 
     def add(self, operation: AnOperation) -> AnOperation:
+        """Append an operation, and return it."""
         self.operations.append(operation)
         return operation
 
     @property
     def logits(self) -> Activations:
+        """The result of the last operation."""
         return self.operations[-1].out
 
     @property
     def is_recurrent(self) -> bool:
-        return any(isinstance(operation, ops.Delta) for operation in self.operations)
+        """Whether a layer has a state that cannot be cut back to an earlier token."""
+        return any(isinstance(operation, ops.DeltaNet) for operation in self.operations)
 
     def take(self, width: int) -> Activations:
+        """Declare the rows that the caller supplies, as `given`."""
         self.given = self.add(ops.Given(Activations(width))).out
         return self.given
 
     def join(self, x: Activations, y: Activations) -> Activations:
+        """Concatenate `x` and `y`."""
         return self.add(ops.Join(Activations(x.width + y.width), x, y)).out
 
     def embed(self, table: Matrix) -> Activations:
+        """Each token's row of `table`."""
         return self.add(ops.Embed(Activations(table.columns), table)).out
 
     def rms_norm(self, x: Activations, weight: Vector, epsilon: float) -> Activations:
+        """RMS norm of each run of `x` that is as long as `weight`."""
         return self.add(ops.Norm(Activations(x.width, x.last_only), x, weight, epsilon)).out
 
     def product(
@@ -79,45 +91,52 @@ class Plan:
     def pointwise(
         self, formula: ops.Formula, x: Activations, y: Activations | None = None, *, number: float = 1
     ) -> Activations:
+        """Apply a formula to each element. See `prism.kernels.operations.Formula`."""
         y = y or x
         return self.add(ops.Pointwise(Activations(y.width, y.last_only), formula, x, y, number)).out
 
     def select(self, x: Activations, numbers: Sequence[int], run: int) -> Activations:
+        """Cut `x` into runs of `run` columns, and join those with these numbers."""
         return self.add(ops.Select(Activations(len(numbers) * run), x, np.array(numbers, np.float32))).out
 
     def hadamard(self, x: Activations, signs: Vector, block: int, *, inverse: bool) -> Activations:
+        """A blockwise Hadamard transform. See `prism.kernels.operations.Hadamard`."""
         return self.add(ops.Hadamard(Activations(x.width, x.last_only), x, signs, block, inverse)).out
 
-    def expert_product(self, matrices: Sequence[Matrix], x: Activations, route: ops.Route) -> Activations:
+    def expert_product(self, matrices: Sequence[Matrix], x: Activations, route: ops.Routing) -> Activations:
+        """Multiply `x` by the matrix of each expert that `route` chose."""
         out = Activations(route.chosen * padded(matrices[0].rows))
         return self.add(ops.ExpertProduct(out, x, route, tuple(matrices))).out
 
-    def combine(self, x: Activations, route: ops.Route, width: int) -> Activations:
+    def combine(self, x: Activations, route: ops.Routing, width: int) -> Activations:
+        """The weighted sum of the chosen experts' results."""
         return self.add(ops.Combine(Activations(width), x, route)).out
 
     def last(self, x: Activations) -> Activations:
         """The last token's row. What follows runs only when logits are wanted."""
         return self.add(ops.Last(Activations(x.width, last_only=True), x)).out
 
-    def _named(self, kind: type[T]) -> list[T]:
-        """What the operations name of one kind, once each and in order."""
+    def _referenced(self, kind: type[T]) -> list[T]:
+        """The values of one type that the operations refer to, once each and in order."""
         fields = [value for operation in self.operations for value in vars(operation).values()]
         values = [item for value in fields for item in (value if isinstance(value, tuple) else [value])]
         return list({id(value): value for value in values if isinstance(value, kind)}.values())
 
     def matrices(self) -> list[Matrix]:
-        return self._named(Matrix)
+        """Every weight matrix, once each and in order of first use."""
+        return self._referenced(Matrix)
 
     def bytes_read(self, size_of: Callable[[Matrix], int]) -> int:
-        """Of weights, for one token."""
+        """The bytes of weights that a pass of one token reads."""
         dense = [op.matrix for op in self.operations if isinstance(op, ops.Product)]
         sparse = [op.matrices[: op.route.chosen] for op in self.operations if isinstance(op, ops.ExpertProduct)]
         return sum(map(size_of, chain(dense, *sparse)))
 
     def constants(self, context: int) -> Constants:
+        """Gather the norms' weights, the biases and the rotary tables for `context` positions."""
         zeros = np.zeros(max(operation.out.width for operation in self.operations), np.float32)
-        vectors = {id(vector): vector for vector in self._named(np.ndarray)}
-        rotaries = {id(rotary): rotary.table(context) for rotary in self._named(Rotary)}
+        vectors = {id(vector): vector for vector in self._referenced(np.ndarray)}
+        rotaries = {id(rotary): rotary.table(context) for rotary in self._referenced(Rotary)}
         return Constants({id(None): zeros, **vectors, **rotaries})
 
     def slots(self, reads: Callable[[Operation], list[Activations]] = inputs) -> dict[Activations, Activations]:
@@ -129,7 +148,8 @@ class Plan:
             out = operation.out
             slots[out] = next((slot for slot in free if vars(slot) == vars(out)), out)
             free = [slot for slot in free if slot is not slots[out]]
-            free += {slots[x]: None for x in reads(operation) if last_reader[x] is operation and x is not self.hidden}
+            finished = [x for x in reads(operation) if last_reader[x] is operation and x is not self.hidden]
+            free += dict.fromkeys(slots[x] for x in finished)
         return slots
 
 
@@ -140,13 +160,20 @@ Pace: TypeAlias = Callable[[], int]
 class Program(Protocol):
     """A plan made ready for a device, with the KV cache of one sequence. A fork gets a cache of its own."""
 
-    chunk: int  # the most tokens in one pass
+    chunk: int
+    """The most tokens in one pass."""
     weight_bytes: int
-    bytes_read: int  # of them, for one token
-    block_bytes: int  # of cache, for each CACHE_BLOCK positions
+    """The device memory that the weights take."""
+    bytes_read: int
+    """The bytes of weights that a pass of one token reads."""
+    block_bytes: int
+    """The size of the KV cache for each `CACHE_BLOCK` positions."""
     state_bytes: int
-    state: Pages | None  # of recurrent layers, which starts as zeros
-    descriptors: list[int]  # that a fork must keep
+    """The size of the recurrent state, or zero."""
+    state: Pages | None
+    """The state of the recurrent layers, which starts as zeros."""
+    descriptors: list[int]
+    """The file descriptors that a fork must keep open."""
 
     def spare_memory(self) -> int:
         """How much of the device's memory weights and caches may take by default."""
@@ -162,14 +189,16 @@ class Program(Protocol):
 
     @property
     def logits(self) -> Vector:
-        """Those of the last token of the last pass that asked for them."""
+        """The logits after the last token of the latest pass that asked for them."""
 
-    def forget(self, keep: int) -> None:
+    def truncate_cache(self, keep: int) -> None:
         """Give back the cache's memory beyond `keep` positions."""
 
-    def rest(self) -> None:
+    def release_scratch(self) -> None:
         """Give back working memory until the next pass."""
 
-    def export_cache(self, positions: int) -> memoryview: ...
+    def export_cache(self, positions: int) -> memoryview:
+        """The bytes of the KV cache's first `positions`, in whole blocks."""
 
-    def import_cache(self, data: memoryview) -> None: ...
+    def import_cache(self, data: memoryview) -> None:
+        """Start the KV cache with what `export_cache` gave."""

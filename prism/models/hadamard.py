@@ -8,7 +8,8 @@ from prism.kernels.plan import Plan
 from prism.weights.file import ModelFile
 
 PREFIX = "prism.hadamard"
-_EMBEDDING, _OUTPUT = "token_embd.weight", "output.weight"
+_EMBEDDING = "token_embd.weight"
+_OUTPUT = "output.weight"
 _CHOICES = {
     "transform": ("normalized-sylvester-walsh-hadamard",),
     "axis": ("input-last-dimension",),
@@ -25,24 +26,26 @@ def _signs(file: ModelFile) -> dict[int, Vector]:
 
 
 class Basis:
-    """For a file with no transform, every method gives its input back."""
+    """The basis that a file's matrices are stored in. With no transform, activations pass through unchanged."""
 
     def __init__(self, file: ModelFile) -> None:
-        self._rotated = dict[Activations, Activations]()
-        self._names, self._inverse, self.unused = set[str](), False, set[str]()
+        self._rotated: dict[Activations, Activations] = {}
+        self._names: set[str] = set()
+        self._inverse = False
+        self.unused: set[str] = set()  # rotated matrices that no layer has asked for yet
         self.heads_grouped = False
-        if (version := file.get(f"{PREFIX}.version", int)) is None:
+        version = file.get(f"{PREFIX}.version", int)
+        if version is None:
             return
         for key, choices in _CHOICES.items():
-            if (value := file.value(f"{PREFIX}.{key}", str)) not in choices:
+            value = file.value(f"{PREFIX}.{key}", str)
+            if value not in choices:
                 raise ModelError(f"{PREFIX}.{key} is {value[:80]!r}, which is not supported")
         self._block = block = file.value(f"{PREFIX}.block_size", int)
         if version not in (1, 2) or block < 1 or block & (block - 1):
             raise ModelError(f"{PREFIX} of version {version} with block_size {block} is not supported")
-        names, inverse = (
-            file.value(f"{PREFIX}.weight_names", list),
-            file.value(f"{PREFIX}.inverse_weight_names", list, []),
-        )
+        names = file.value(f"{PREFIX}.weight_names", list)
+        inverse = file.value(f"{PREFIX}.inverse_weight_names", list, [])
         if not names or len(set(names)) < len(names) or inverse not in ([], [_EMBEDDING]):
             raise ModelError(f"{PREFIX}.weight_names must list each matrix once, and only {_EMBEDDING} can be inverse")
         tied = bool(inverse) and _OUTPUT not in file.tensors
@@ -50,11 +53,14 @@ class Basis:
             raise ModelError(
                 f"{PREFIX}: version 2, tied_output and a rotated embedding with no output matrix go together"
             )
-        self._names, self._inverse, self.unused = {*names, *inverse}, bool(inverse), set(names)
+        self._names = {*names, *inverse}
+        self._inverse = bool(inverse)
+        self.unused = set(names)
         self._signs = _signs(file) if file.value(f"{PREFIX}.sign_mode", str) == "explicit" else None
         self.heads_grouped = file.value(f"{PREFIX}.gdn_v_grouped", bool, False)
 
     def rotates(self, name: str) -> bool:
+        """Whether the matrix `name` is stored in the rotated basis."""
         return name in self._names
 
     def _transform(self, plan: Plan, x: Activations, width: int, *, inverse: bool) -> Activations:
@@ -75,4 +81,5 @@ class Basis:
         return self._rotated[x]
 
     def embedded(self, plan: Plan, x: Activations) -> Activations:
+        """Rows of the embedding table, turned back to the ordinary basis."""
         return self._transform(plan, x, x.width, inverse=True) if self._inverse else x

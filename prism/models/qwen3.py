@@ -5,4 +5,5 @@ from prism.models.layers import Decoder
 
 
 def describe(model: Decoder) -> None:
+    """Add the forward pass to `model.plan`."""
     llama.describe(model, neighbours=False, normed_heads=True, experts=model.has("blk.0.ffn_gate_inp"))

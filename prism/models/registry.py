@@ -8,8 +8,8 @@ import numpy as np
 from prism.errors import ModelError
 from prism.kernels.plan import Plan
 from prism.models import gemma3, gemma4, hadamard, llama, qwen2, qwen3, qwen35
+from prism.models.hyperparameters import Hyperparameters
 from prism.models.layers import Decoder
-from prism.models.settings import Settings
 from prism.weights.file import ModelFile
 
 ARCHITECTURES: dict[str, Callable[[Decoder], None]] = {
@@ -35,27 +35,37 @@ _DESCRIPTIVE |= {
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelDescription:
+    """What a checked file says of its model. No matrix has been read yet."""
+
     architecture: str
+    """The file's `general.architecture`."""
     plan: Plan
+    """The forward pass."""
     layers: int
+    """The number of layers, without any prediction block."""
     width: int
+    """The size of the hidden state."""
     longest_context: int
-    decoder: Decoder  # for a drafter to build on
+    """The most positions that the model supports."""
+    decoder: Decoder
+    """What built the plan, for a drafter to build on."""
 
 
 def refuse_unused(file: ModelFile, architecture: str) -> None:
+    """Raise `ModelError` if the file has a tensor, or a key that affects arithmetic, which nothing has read."""
     for key, value in file.metadata.items():
         family, _, name = key.partition(".")
         switched_off = not isinstance(value, str | list) and not np.any(value)
-        unread = family == architecture and key not in file.used and name not in _DESCRIPTIVE and not switched_off
-        if unread or (key.startswith(hadamard.PREFIX) and key not in file.used and not switched_off):
+        is_arithmetic = (family == architecture and name not in _DESCRIPTIVE) or key.startswith(hadamard.PREFIX)
+        if is_arithmetic and key not in file.used and not switched_off:
             raise ModelError(f"metadata key {key[:80]!r} could change the arithmetic, and is not supported")
-    for name in file.tensors.keys() - file.used:
-        raise ModelError(f"tensor {name[:80]!r} has no place in the {architecture} architecture")
+    unused = file.tensors.keys() - file.used
+    if unused:
+        raise ModelError(f"tensor {min(unused)[:80]!r} has no place in the {architecture} architecture")
 
 
-def describe(file: ModelFile) -> Model:
+def describe(file: ModelFile) -> ModelDescription:
     """Check the file and describe its forward pass, without reading its matrices."""
     architecture = file.value("general.architecture", str)
     if architecture not in ARCHITECTURES:
@@ -64,14 +74,16 @@ def describe(file: ModelFile) -> Model:
         raise ModelError("it is a LoRA adapter, not a model, and adapters are not supported")
     if not file.value(f"{architecture}.attention.causal", bool, True):
         raise ModelError("attention that is not causal is not supported")
-    settings = Settings(file, architecture)
-    if not 0 < (decoder := Decoder(settings)).layers <= len(file.tensors):
+    hparams = Hyperparameters(file, architecture)
+    decoder = Decoder(hparams)
+    if not 0 < decoder.layers <= len(file.tensors):
         raise ModelError(f"it claims {decoder.layers} layers, and has {len(file.tensors)} tensors")
     ARCHITECTURES[architecture](decoder)
-    context = min(settings.count("context_length"), MAX_CONTEXT)
+    context = min(hparams.count("context_length"), MAX_CONTEXT)
     if f"{architecture}.attention.sliding_window" not in file.used:  # up to its length, a window changes nothing
-        context = min(context, settings.optional_count("attention.sliding_window") or context)
+        context = min(context, hparams.optional_count("attention.sliding_window") or context)
     refuse_unused(file, architecture)
-    for name in decoder.basis.unused:
+    if decoder.basis.unused:
+        name = min(decoder.basis.unused)
         raise ModelError(f"{hadamard.PREFIX}.weight_names lists {name[:80]!r}, which is not one of its matrices")
-    return Model(architecture, decoder.plan, decoder.layers, decoder.width, context, decoder)
+    return ModelDescription(architecture, decoder.plan, decoder.layers, decoder.width, context, decoder)

@@ -107,7 +107,8 @@ class Checkpoint:
         starts = [*tokenizer.opening(), *self._declared("bos", tokenizer, generation)]
         if starts:
             writer.add_bos_token_id(starts[0])
-        if ends := self._declared("eos", tokenizer, generation):
+        ends = self._declared("eos", tokenizer, generation)
+        if ends:
             writer.add_eos_token_id(ends[0])
             writer.add_array(END_TOKENS_KEY, ends)
         self._write_templates(writer, settings)
@@ -128,8 +129,10 @@ class Checkpoint:
             templates = {entry["name"]: entry["template"] for entry in stated}
         else:
             templates = {"default": stated}
-        if default := self._text("chat_template.jinja"):  # files take the place of all that the settings hold
+        default = self._text("chat_template.jinja")
+        if default:  # files take the place of all that the settings hold
             templates = {"default": default}
-        if for_tools := self._text("additional_chat_templates/tool_use.jinja"):
+        for_tools = self._text("additional_chat_templates/tool_use.jinja")
+        if for_tools:
             templates["tool_use"] = for_tools
         writer.add_chat_template([{"name": name, "template": text} for name, text in templates.items() if text])

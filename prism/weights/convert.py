@@ -29,9 +29,11 @@ def _write(checkpoint: Checkpoint, path: Path, quant: Quant, progress: ProgressC
     sources = find_sources(checkpoint, stack)
     extra = f"blk.{checkpoint.recipe.layers}."
     divisors = checkpoint.write_metadata(writer, predicts=f"{extra}nextn.eh_proj.weight" in sources)
-    jobs, total, done = [], 0, 0
+    jobs = []
+    total = done = 0
     for name, source in sources.items():
-        part, shape = re.sub(r"^blk\.\d+\.", "", name), source.whole_shape
+        part = re.sub(r"^blk\.\d+\.", "", name)
+        shape = source.whole_shape
         kind = stored_type(part, shape, "Q8_0" if name.startswith(extra) and quant in ("Q1_0", "Q2_0") else quant)
         size = FORMATS[TYPE_IDS[kind]].size(math.prod(shape))
         writer.add_tensor_info(name, shape, np.dtype(np.float32), size, cast("Any", TYPE_IDS[kind]))
@@ -43,8 +45,10 @@ def _write(checkpoint: Checkpoint, path: Path, quant: Quant, progress: ProgressC
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     for name, part, source, kind in jobs:
-        writer.write_tensor_data(data := encode(name, checkpoint.recipe.changed(part, source.load()), kind))
-        progress(Progress("convert", quant, done := done + data.nbytes, total))
+        data = encode(name, checkpoint.recipe.changed(part, source.load()), kind)
+        writer.write_tensor_data(data)
+        done += data.nbytes
+        progress(Progress("convert", quant, done, total))
     if divisors is not None:
         writer.write_tensor_data(divisors)
 

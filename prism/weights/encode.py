@@ -17,7 +17,7 @@ _ALWAYS_FLOAT = ("ffn_gate_inp", "ssm_conv1d")
 
 
 def stored_type(name: str, shape: tuple[int, ...], quant: Quant) -> str:
-    """`name` is GGUF's, without its block."""
+    """The type that a tensor gets in a file of type `quant`. `name` is GGUF's, without its block."""
     if len(shape) == 1 or name.startswith(_ALWAYS_FLOAT):
         return "F32"
     if quant in ("Q1_0", "Q2_0") and name.startswith(("ssm_alpha", "ssm_beta")):  # small, and not always low-bit
@@ -28,7 +28,8 @@ def stored_type(name: str, shape: tuple[int, ...], quant: Quant) -> str:
 
 def _exact_levels(rows: NDArray[np.float32], kind: str) -> NDArray[np.uint8] | None:
     """Q1_0 or Q2_0 blocks, if they hold the weights exactly."""
-    groups, bits = rows.reshape(-1, FORMATS[TYPE_IDS[kind]].block_weights), int(kind[1])
+    groups = rows.reshape(-1, FORMATS[TYPE_IDS[kind]].block_weights)
+    bits = int(kind[1])
     with np.errstate(over="ignore", invalid="ignore"):
         scales = np.abs(groups).max(1, keepdims=True).astype("<f2")
         levels = np.where(groups >= 0, 1, -1).astype(np.int8) if bits == 1 else np.sign(groups).astype(np.int8)
@@ -40,14 +41,17 @@ def _exact_levels(rows: NDArray[np.float32], kind: str) -> NDArray[np.uint8] | N
 
 
 def encode(name: str, tensor: NDArray[Any], kind: str) -> NDArray[np.uint8]:
-    pieces, matrix = [], tensor.reshape(-1, tensor.shape[-1])
+    """A tensor's bytes in the type `kind`. Raises `ModelError` if a low-bit type cannot hold it exactly."""
+    pieces = []
+    matrix = tensor.reshape(-1, tensor.shape[-1])
     for first in range(0, len(matrix), _ROWS_AT_ONCE):
         rows = matrix[first : first + _ROWS_AT_ONCE].astype(np.float32, order="C")
         if not np.isfinite(rows).all():
             raise ModelError(f"tensor {name} holds values that are not finite")
-        data = (
-            _exact_levels(rows, kind) if kind in ("Q1_0", "Q2_0") else quants.quantize(rows, GGMLQuantizationType[kind])
-        )
+        if kind in ("Q1_0", "Q2_0"):
+            data = _exact_levels(rows, kind)
+        else:
+            data = quants.quantize(rows, GGMLQuantizationType[kind])
         if data is None:
             raise ModelError(f"{kind} cannot hold tensor {name} without loss; choose BF16, Q8_0 or Q4_0")
         pieces.append(data.view(np.uint8).ravel())

@@ -21,7 +21,11 @@ T = TypeVar("T")
 
 
 class ModelFile:
-    """It notes what is asked for, so that a model can refuse a file that holds more than it understands."""
+    """An open GGUF file, or all the parts of a split one. Use it in a `with` block.
+
+    `used` collects the keys and tensors that are asked for, so that a model can refuse a file that holds more than it
+    understands.
+    """
 
     def __init__(self, path: Path) -> None:
         self.used: set[str] = set()
@@ -30,7 +34,8 @@ class ModelFile:
         self._part_of: dict[str, int] = {}
         try:
             self.metadata = self._open(path)
-            if (count := self.value("split.count", int, 1)) > 1:
+            count = self.value("split.count", int, 1)
+            if count > 1:
                 self._open_parts(path, count)
         except BaseException:
             self.__exit__()
@@ -43,15 +48,17 @@ class ModelFile:
         if not stat.S_ISREG(self._parts[descriptor].st_mode):
             raise ModelError("this is not a regular file")
         metadata, tensors = read_header(descriptor)
-        for name in tensors.keys() & self.tensors.keys():
-            raise ModelError(f"tensor {name[:80]!r} is in two parts")
+        repeated = tensors.keys() & self.tensors.keys()
+        if repeated:
+            raise ModelError(f"tensor {min(repeated)[:80]!r} is in two parts")
         self.tensors |= tensors
         self._part_of |= dict.fromkeys(tensors, descriptor)
         return metadata
 
     def _open_parts(self, path: Path, count: int) -> None:
         """Any part stands for the whole model. The first has its metadata."""
-        if not (match := PART.fullmatch(path.name)) or int(match[3]) != count:
+        match = PART.fullmatch(path.name)
+        if not match or int(match[3]) != count:
             raise ModelError(f"it is one of {count} parts, but is not named like NAME-00001-of-{count:05}.gguf")
         self.__exit__()
         self.tensors = {}
@@ -62,7 +69,8 @@ class ModelFile:
                     raise ModelError("its header gives it another number")
             except ModelError as error:
                 raise ModelError(f"part {part.name}: {error}") from None
-            self.metadata = self.metadata if number else metadata
+            if number == 0:
+                self.metadata = metadata
 
     def __enter__(self) -> Self:
         return self
@@ -72,6 +80,7 @@ class ModelFile:
             os.close(self._parts.popitem()[0])
 
     def get(self, key: str, kind: type[T]) -> T | None:
+        """A metadata value, or None if it is absent. Raises `ModelError` if it has another type."""
         self.used.add(key)
         value = self.metadata.get(key)
         if kind is float and type(value) is int:
@@ -81,7 +90,9 @@ class ModelFile:
         return value
 
     def value(self, key: str, kind: type[T], default: T | None = None) -> T:
-        if (value := self.get(key, kind)) is not None:
+        """As `get`, but an absent key gives `default`, or raises `ModelError` if there is none."""
+        value = self.get(key, kind)
+        if value is not None:
             return value
         if default is None:
             raise ModelError(f"metadata key {key} is missing")
@@ -89,7 +100,8 @@ class ModelFile:
 
     def _tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         self.used.add(name)
-        if (tensor := self.tensors.get(name)) is None:
+        tensor = self.tensors.get(name)
+        if tensor is None:
             raise ModelError(f"tensor {name} is missing")
         if [size for size in tensor.shape if size > 1] != [size for size in shape if size > 1]:
             raise ModelError(f"tensor {name} has the shape {tensor.shape}, but the metadata calls for {shape}")
@@ -114,16 +126,18 @@ class ModelFile:
         return Matrix(math.prod(shape[:-1]), shape[-1], tensor.format.coding, read)
 
     def vector(self, name: str, *shape: int) -> Vector:
+        """Read a small tensor of plain floats now, as float32."""
         tensor = self._tensor(name, shape)
         if not isinstance(tensor.format.coding, Floats) or tensor.format.block_weights > 1:
             raise ModelError(f"tensor {name} has the type {tensor.format.name}, but should hold plain floats")
         return decode_floats(self._read(tensor, 0, tensor.size), tensor.format.coding).reshape(shape)
 
     def optional_vector(self, name: str, length: int) -> Vector | None:
+        """As `vector`, or None if the file has no such tensor."""
         return self.vector(name, length) if name in self.tensors else None
 
     def sha256(self) -> str:
-        """Of the parts, joined."""
+        """The SHA-256 of all the parts, joined."""
         digest = hashlib.sha256()
         for descriptor, status in self._parts.items():
             for offset in range(0, status.st_size, 1 << 20):
@@ -131,6 +145,7 @@ class ModelFile:
         return digest.hexdigest()
 
     def check_unchanged(self) -> None:
+        """Raise `ModelError` if any part has been written to since it was opened."""
         for descriptor, before in self._parts.items():
             now = os.fstat(descriptor)
             if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):

@@ -9,22 +9,32 @@ from numpy.typing import NDArray
 from prism.kernels.matrix import Blocks, Coding, Floats, Integers, Levels
 from prism.weights import blocks
 
-_SIGNS, _TWO_BITS = (-1, 1), (-1, 0, 1, 2)
+_SIGNS = (-1, 1)
+_TWO_BITS = (-1, 0, 1, 2)
 _UNEVEN = tuple(quants.IQ4_NL.kvalues)
 
 
 @dataclass(frozen=True)
 class Format:
+    """A tensor type: the size of its blocks, and how they become a coding."""
+
     name: str
+    """As GGUF spells it, such as "Q4_K"."""
     block_weights: int
+    """The weights in a block."""
     block_bytes: int
-    coding: Coding | None = None  # None for a type that Prism can name but not run
+    """The bytes in a block."""
+    coding: Coding | None = None
+    """What kernels see, or None for a type that Prism can name but not run."""
     splitter: blocks.Split = blocks.scale_first
+    """Splits blocks into the coding's codes and scales."""
 
     def size(self, weights: int) -> int:
+        """The bytes that this many weights take."""
         return weights // self.block_weights * self.block_bytes
 
     def split(self, data: NDArray[np.uint8], rows: int) -> Blocks:
+        """Split the bytes of some whole rows into codes and scales."""
         assert self.coding is not None
         groups = data.size // self.block_bytes * self.block_weights // self.coding.group // rows
         codes, scales = self.splitter(data.reshape(-1, self.block_bytes))
@@ -32,6 +42,7 @@ class Format:
 
 
 def decode_floats(data: NDArray[np.uint8], coding: Floats) -> NDArray[np.float32]:
+    """Little-endian floats of any width, as float32."""
     if coding.kind == "bf16":
         return (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
     return data.view(f"<f{coding.bits // 8}").astype(np.float32)
@@ -66,7 +77,8 @@ def _standard(kind: GGMLQuantizationType) -> Format:
     def widen(data: blocks.Array) -> tuple[blocks.Array, None]:
         return quants.dequantize(data, kind).astype("<f2").view(np.uint8), None
 
-    return Format(kind.name, *GGML_QUANT_SIZES[kind], Floats("f16") if hasattr(quants, kind.name) else None, widen)
+    coding = Floats("f16") if hasattr(quants, kind.name) else None
+    return Format(kind.name, *GGML_QUANT_SIZES[kind], coding, widen)
 
 
 Q2_0_ID = 42

@@ -18,7 +18,8 @@ MAX_ENTRIES = 1 << 16  # of metadata keys, and of tensors
 MAX_STRINGS = 1 << 21  # in all arrays together
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 _LENGTH = struct.Struct("<Q")
 # The magic, the version, two counts and the key's length; then the key, the type of a string and a short length.
 _LEADING_ARCHITECTURE = re.compile(rb"GGUF.{28}general\.architecture\x08\0{3}(.)\0{7}", re.DOTALL)
@@ -26,19 +27,30 @@ _LEADING_ARCHITECTURE = re.compile(rb"GGUF.{28}general\.architecture\x08\0{3}(.)
 
 @dataclass(frozen=True)
 class Tensor:
+    """Where a tensor lies in its file."""
+
     name: str
-    shape: tuple[int, ...]  # in NumPy's order
+    """GGUF's name for it."""
+    shape: tuple[int, ...]
+    """In NumPy's order, which is the reverse of the file's."""
     format: Format
-    offset: int  # from the start of the file
+    """Its type."""
+    offset: int
+    """In bytes from the start of the file."""
 
     @property
     def size(self) -> int:
+        """Its length in bytes."""
         return self.format.size(math.prod(self.shape))
 
 
 class Header(NamedTuple):
+    """What a GGUF file holds before its tensors' data."""
+
     metadata: dict[str, Any]
+    """The values by key. Arrays of numbers are NumPy arrays, and arrays of strings are lists."""
     tensors: dict[str, Tensor]
+    """By name, in the order of their data."""
 
 
 class _Entry(NamedTuple):
@@ -52,8 +64,10 @@ class _Cursor:
     """Reads the start of a file as needed. A mapping would crash the process if the file were cut meanwhile."""
 
     def __init__(self, descriptor: int) -> None:
-        self._descriptor, self._data = descriptor, b""
-        self.size, self.position = os.fstat(descriptor).st_size, 0
+        self._descriptor = descriptor
+        self._data = b""
+        self.size = os.fstat(descriptor).st_size
+        self.position = 0
         self._strings = 0
 
     def _reach(self, end: int) -> None:
@@ -79,12 +93,18 @@ class _Cursor:
         self._strings += count
         if self._strings > MAX_STRINGS:
             raise ModelError(f"the header holds more than {MAX_STRINGS} strings")
-        found, data, end, length_at = [], self._data, self.position, _LENGTH.unpack_from
+        found = []
+        data = self._data
+        end = self.position
+        length_at = _LENGTH.unpack_from
         for _ in range(count):  # a vocabulary makes this the parser's hot loop
             start = end + 8
-            if start > len(data) or (end := start + length_at(data, start - 8)[0]) > len(data):
+            if start > len(data):
                 self._reach(start)
-                self._reach(end := start + length_at(self._data, start - 8)[0])
+                data = self._data
+            end = start + length_at(data, start - 8)[0]
+            if end > len(data):
+                self._reach(end)
                 data = self._data
             found.append(data[start:end].decode())
         self.position = end
@@ -97,7 +117,8 @@ class _Cursor:
         if kind == _STRING:
             return self.strings(1)[0]
         if kind == _ARRAY:
-            kind, count = self.number("I"), self.number("Q")
+            kind = self.number("I")
+            count = self.number("Q")
             if kind == _STRING:
                 return self.strings(count)
             if kind in _NUMBERS:
@@ -115,16 +136,19 @@ def _check_start(cursor: _Cursor) -> None:
     if not start.startswith(b"GGUF"):
         raise ModelError("this is not a GGUF file" if start else "the file is empty")
     cursor.position = 4
-    if (version := cursor.number("I")) not in (2, 3):
+    version = cursor.number("I")
+    if version not in (2, 3):
         raise ModelError(f"GGUF version {version} is not supported; Prism reads little-endian versions 2 and 3")
 
 
 def _entry(cursor: _Cursor) -> _Entry:
-    name, rank = cursor.strings(1)[0], cursor.number("I")
+    name = cursor.strings(1)[0]
+    rank = cursor.number("I")
     if not 1 <= rank <= 4:
         raise ModelError(f"tensor {name[:80]!r} has {rank} dimensions")
     shape = tuple(reversed([cursor.number("Q") for _ in range(rank)]))
-    kind, offset = cursor.number("I"), cursor.number("Q")
+    kind = cursor.number("I")
+    offset = cursor.number("Q")
     if kind not in FORMATS:
         raise ModelError(f"tensor {name[:80]!r} has the unknown type {kind}")
     if 0 in shape or shape[-1] % FORMATS[kind].block_weights:
@@ -151,16 +175,15 @@ def _q2_format(entries: list[_Entry], alignment: int, data_bytes: int) -> Format
     return fitting[0]
 
 
-def _place(entries: list[_Entry], metadata: dict[str, Any], cursor: _Cursor) -> dict[str, Tensor]:
+def _locate_tensors(entries: list[_Entry], metadata: dict[str, Any], cursor: _Cursor) -> dict[str, Tensor]:
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
         raise ModelError("general.alignment is not a power of two")
     end = start = round_up(cursor.position, alignment)
     formats = FORMATS
     if any(entry.kind == Q2_0_ID for entry in entries):
-        if "TQ2_0_G128" in (
-            str(metadata.get(key)) for key in ("general.quantization_version", "oxibonsai.quant_format")
-        ):
+        labels = [str(metadata.get(key)) for key in ("general.quantization_version", "oxibonsai.quant_format")]
+        if "TQ2_0_G128" in labels:
             raise ModelError("OxiBonsai's TQ2_0_G128 layout is not supported")
         formats = FORMATS | {Q2_0_ID: _q2_format(entries, alignment, cursor.size - start)}
     tensors: dict[str, Tensor] = {}
@@ -170,7 +193,8 @@ def _place(entries: list[_Entry], metadata: dict[str, Any], cursor: _Cursor) -> 
         if start + offset < end or offset % alignment:
             raise ModelError(f"tensor {name[:80]!r} is misaligned or overlaps another")
         tensors[name] = Tensor(name, shape, formats[kind], start + offset)
-        if (end := start + offset + tensors[name].size) > cursor.size:
+        end = start + offset + tensors[name].size
+        if end > cursor.size:
             raise ModelError(f"the file is cut short: tensor {name[:80]!r} ends at byte {end} of {cursor.size}")
     return tensors
 
@@ -186,18 +210,21 @@ def leading_architecture(start: bytes) -> str | None:
 
 
 def read_header(descriptor: int) -> Header:
+    """Parse and check the header of an open file. Raises `ModelError` if it is not sound GGUF."""
     cursor = _Cursor(descriptor)
     _check_start(cursor)
-    tensor_count, key_count = cursor.number("Q"), cursor.number("Q")
+    tensor_count = cursor.number("Q")
+    key_count = cursor.number("Q")
     if max(tensor_count, key_count) > MAX_ENTRIES:
         raise ModelError(f"the header is damaged: it claims {tensor_count} tensors and {key_count} metadata keys")
     metadata: dict[str, Any] = {}
     try:
         for _ in range(key_count):
-            if (key := cursor.strings(1)[0]) in metadata:
+            key = cursor.strings(1)[0]
+            if key in metadata:
                 raise ModelError(f"metadata key {key[:80]!r} is listed twice")
             metadata[key] = cursor.value(key)
         entries = sorted(_entry(cursor) for _ in range(tensor_count))
     except UnicodeDecodeError:
         raise ModelError("the header is damaged: it holds text that is not UTF-8") from None
-    return Header(metadata, _place(entries, metadata, cursor))
+    return Header(metadata, _locate_tensors(entries, metadata, cursor))

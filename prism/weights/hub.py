@@ -126,10 +126,10 @@ class Repository:
 
     def _fetch(self, files: list[str], snapshot: Path, progress: ProgressCallback, *, runnable: bool = False) -> None:
         for number, name in enumerate(files, 1):
-            place = (0, 0) if name in SETTINGS_FILES else (number, len(files))
+            numbering = (0, 0) if name in SETTINGS_FILES else (number, len(files))
 
-            def report(done: int, total: int, name: str = name, place: tuple[int, int] = place) -> None:
-                progress(Progress("download", name, done, total, *place))
+            def report(done: int, total: int, name: str = name, numbering: tuple[int, int] = numbering) -> None:
+                progress(Progress("download", name, done, total, *numbering))
 
             url = huggingface_hub.hf_hub_url(self._name, name, revision=snapshot.name)
             download = Download(name, url, report, _refuse_architecture if runnable else None)

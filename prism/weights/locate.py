@@ -45,7 +45,8 @@ def _local(spec: str) -> Path | None:
 
 
 def _hub_name(spec: str) -> re.Match[str]:
-    if not (name := _HUB_NAME.fullmatch(spec)):
+    name = _HUB_NAME.fullmatch(spec)
+    if not name:
         raise ModelError("there is no such file or folder, and it is not a hub name like org/name[@REVISION][:QUANT]")
     return name
 
@@ -125,12 +126,14 @@ def locate(
     With `runnable`, the download of a GGUF file stops at once if its architecture is not supported. A caller that
     wants only the tokenizer leaves that off.
     """
-    if path := _local(spec):
+    path = _local(spec)
+    if path:
         return _as_gguf(path, cache_dir, progress, quant, None)
     tag = _hub_name(spec)[3]
     # Remembering the choice lets a cached model start with no network.
     note = cache_root(cache_dir) / "names" / hashlib.sha256(f"{spec}{quant or ''}".encode()).hexdigest()[:24]
-    if hub != "always" and (path := _remembered(note)):
+    path = None if hub == "always" else _remembered(note)
+    if path:
         return path
     source, is_confirmed = _from_hub(spec, cache_dir, progress, hub, checkpoint=bool(quant), runnable=runnable)
     path = _as_gguf(source, cache_dir, progress, quant, tag)

@@ -79,7 +79,8 @@ def refuse_adapter(present: Collection[str]) -> None:
 def _complete_shard_sets(present: Collection[str]) -> list[list[str]]:
     sets: dict[tuple[str, int], list[str]] = {}
     for name in sorted(present):
-        if shard := _SHARD.fullmatch(name):
+        shard = _SHARD.fullmatch(name)
+        if shard:
             sets.setdefault((shard[1], int(shard[3])), []).append(name)
     return [names for (_, count), names in sets.items() if len(names) >= count]
 
@@ -125,14 +126,16 @@ def _of_quant(models: list[str], quant: str) -> list[str]:
     tag = re.escape(quant)
     # The closest fit first. Unsloth's "UD-Q4_K_M" is another mixture than Q4_K_M.
     for pattern in (rf"(^|[-./_])(?<!UD-){tag}$", rf"(^|[-./_]){tag}$", rf"(^|[-./]){tag}[-./_]"):
-        if fitting := [name for name in models if re.search(pattern, _stem(name), re.IGNORECASE)]:
+        fitting = [name for name in models if re.search(pattern, _stem(name), re.IGNORECASE)]
+        if fitting:
             return fitting
     return []
 
 
 def _preferred(models: list[str]) -> list[str]:
     for quant in _PREFERRED:
-        if fitting := _of_quant(models, quant):
+        fitting = _of_quant(models, quant)
+        if fitting:
             return fitting
     return models
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 from gguf import GGUFWriter
 from numpy.typing import NDArray
+from typing_extensions import override
 
 from prism.errors import ModelError
 from prism.weights.rope import write_rope
@@ -21,14 +22,20 @@ _UNSUPPORTED = (
 class Recipe:
     """Qwen 2, and what the others start from."""
 
-    defaults: ClassVar[dict[str, Any]] = {}  # what transformers assumes where `config.json` is silent
+    defaults: ClassVar[dict[str, Any]] = {}
+    """What transformers assumes where `config.json` is silent."""
     activation = "silu"
-    predicts = False  # whether a multi-token prediction block is kept
+    """The only `hidden_act` that is accepted."""
+    predicts = False
+    """Whether a multi-token prediction block is kept."""
     layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")
-    layer_overrides: tuple[str, ...] = ()  # what `per_layer_config` may set
+    """The entries of `layer_types` that are accepted."""
+    layer_overrides: tuple[str, ...] = ()
+    """What `per_layer_config` may set."""
 
     def __init__(self, architecture: str, config: dict[str, Any]) -> None:
-        self.architecture, self.config = architecture, self.defaults | config
+        self.architecture = architecture
+        self.config = self.defaults | config
         self.layers: int = self.config["num_hidden_layers"]
         self.heads: int = self.config["num_attention_heads"]
         self.head_size: int = self.config.get("head_dim") or self.config["hidden_size"] // self.heads
@@ -39,8 +46,9 @@ class Recipe:
         activation = self.config.get("hidden_activation") or self.config.get("hidden_act") or self.activation
         if activation != self.activation:
             raise ModelError(f"hidden_act {activation!r} is not supported")
-        for key in filter(self.config.get, _UNSUPPORTED):
-            raise ModelError(f"a checkpoint with {key} is not supported")
+        for key in _UNSUPPORTED:
+            if self.config.get(key):
+                raise ModelError(f"a checkpoint with {key} is not supported")
         for name in self.config.get("architectures") or []:
             _, has_task, task = name.rpartition("For")
             if has_task and task not in ("CausalLM", "ConditionalGeneration"):
@@ -66,14 +74,15 @@ class Recipe:
             "partial_rotary_factor": config.get("partial_rotary_factor"),
         }
         rope = older | dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
-        if original := config.get("original_max_position_embeddings"):  # in transformers, this place comes first
+        original = config.get("original_max_position_embeddings")
+        if original:  # in transformers, this key comes first
             rope["original_max_position_embeddings"] = original
         return rope
 
     def write(self, writer: GGUFWriter, *, predicts: bool) -> Array | None:
         """Write the architecture's metadata, and give the `rope_freqs` tensor if it needs one."""
         config = self.config
-        self.blocks = self.layers + predicts
+        self.blocks = self.layers + 1 if predicts else self.layers
         writer.add_block_count(self.blocks)
         if predicts:
             writer.add_nextn_predict_layers(1)
@@ -93,7 +102,8 @@ class Recipe:
         writer.add_head_count_kv(config.get("num_key_value_heads") or self.heads)
         writer.add_key_length(self.head_size)
         writer.add_value_length(self.head_size)
-        if config.get("use_sliding_window") and (window := config.get("sliding_window", 4096)):
+        window = config.get("sliding_window", 4096)
+        if config.get("use_sliding_window") and window:
             writer.add_sliding_window(window)
         return write_rope(writer, self._rope(), self.head_size, config["max_position_embeddings"])
 
@@ -103,6 +113,9 @@ class Recipe:
 
 
 class Llama(Recipe):
+    """Llama, whose query and key rows are reordered for GGUF's rotary pairs."""
+
+    @override
     def changed(self, name: str, tensor: Array) -> Array:
         if not name.startswith(("attn_q.", "attn_k.")):
             return tensor
@@ -111,20 +124,27 @@ class Llama(Recipe):
 
 
 class Qwen3(Recipe):
+    """Qwen 3, whose head size does not follow from its width."""
+
     defaults: ClassVar[dict[str, Any]] = {"head_dim": 128}
 
 
 class Qwen3Experts(Recipe):
+    """Qwen 3's mixture of experts."""
+
     defaults: ClassVar[dict[str, Any]] = {"norm_topk_prob": False}
 
 
 class Qwen35(Recipe):
+    """Qwen 3.5, whose V heads are reordered, and whose norms are stored less one."""
+
     defaults: ClassVar[dict[str, Any]] = {"partial_rotary_factor": 0.25, "head_dim": 256}
     predicts = True
     layer_types = ("full_attention", "linear_attention")
 
     def _write_layers(self, writer: GGUFWriter) -> Array | None:
-        config, size = self.config, self.config["linear_key_head_dim"]
+        config = self.config
+        size = self.config["linear_key_head_dim"]
         if config["linear_value_head_dim"] != size:
             raise ModelError("linear attention with keys and values of different sizes is not supported")
         writer.add_ssm_conv_kernel(config["linear_conv_kernel_dim"])
@@ -133,7 +153,8 @@ class Qwen35(Recipe):
         writer.add_ssm_time_step_rank(config["linear_num_value_heads"])
         writer.add_ssm_inner_size(size * config["linear_num_value_heads"])
         writer.add_full_attention_interval(config.get("full_attention_interval", 4))
-        if kinds := config.get("layer_types"):
+        kinds = config.get("layer_types")
+        if kinds:
             kinds = [*kinds, "full_attention"][: self.blocks]
             writer.add_array(
                 f"{self.architecture}.attention.recurrent_layers", [kind == "linear_attention" for kind in kinds]
@@ -148,22 +169,30 @@ class Qwen35(Recipe):
 
     def _tiled(self, tensor: Array, axis: int = 0) -> Array:
         """V heads from transformers' order, which groups those of a K head, to GGUF's, which takes K heads in turn."""
-        keys, values = self.config["linear_num_key_heads"], self.config["linear_num_value_heads"]
+        keys = self.config["linear_num_key_heads"]
+        values = self.config["linear_num_value_heads"]
         order = np.arange(tensor.shape[axis]).reshape(keys, values // keys, -1).swapaxes(0, 1).ravel()
         return tensor.take(order, axis)
 
+    @override
     def changed(self, name: str, tensor: Array) -> Array:
         if name.startswith(("attn_qkv.", "ssm_conv1d.")):
             values = 2 * self.config["linear_num_key_heads"] * self.config["linear_key_head_dim"]
             return np.concatenate([tensor[:values], self._tiled(tensor[values:])])
         if name == "ssm_a":
             return self._tiled(-np.exp(tensor.astype(np.float32)))
-        if name.startswith(("attn_gate.", "ssm_alpha.", "ssm_beta.", "ssm_dt.", "ssm_out.")):
-            return self._tiled(tensor, axis=int(name.startswith("ssm_out.")))
-        return tensor.astype(np.float32) + 1 if name.endswith("norm.weight") and name != "ssm_norm.weight" else tensor
+        if name.startswith(("attn_gate.", "ssm_alpha.", "ssm_beta.", "ssm_dt.")):
+            return self._tiled(tensor)
+        if name.startswith("ssm_out."):
+            return self._tiled(tensor, axis=1)
+        if name.endswith("norm.weight") and name != "ssm_norm.weight":
+            return tensor.astype(np.float32) + 1
+        return tensor
 
 
 class Gemma3(Recipe):
+    """Gemma 3, which has sliding windows, and whose norms are stored less one."""
+
     activation = "gelu_pytorch_tanh"
     defaults: ClassVar[dict[str, Any]] = {
         "vocab_size": 262208,
@@ -180,7 +209,9 @@ class Gemma3(Recipe):
     def _slides(self) -> list[bool]:
         pattern = self.config.get("sliding_window_pattern", 6)
         kinds = self.config.get("layer_types")
-        return [kinds[n] == "sliding_attention" if kinds else bool((n + 1) % pattern) for n in range(self.layers)]
+        if kinds:
+            return [kinds[layer] == "sliding_attention" for layer in range(self.layers)]
+        return [(layer + 1) % pattern != 0 for layer in range(self.layers)]
 
     def _rope(self) -> dict[str, Any]:
         rope = super()._rope()
@@ -203,18 +234,20 @@ class Gemma3(Recipe):
         self._write_windows(writer)
         return super()._write_layers(writer)
 
+    @override
     def changed(self, name: str, tensor: Array) -> Array:
-        tensor = tensor.astype(np.float32) + 1 if name.endswith("norm.weight") else tensor
+        if name.endswith("norm.weight"):
+            tensor = tensor.astype(np.float32) + 1
+        if name != "attn_q_norm.weight":
+            return tensor
         # GGUF has no key for the attention's scale, so any difference from what readers assume goes into the queries.
         assumed = self.config["hidden_size"] / self.heads if self.layers == 62 else self.head_size
-        return (
-            tensor * math.sqrt(assumed / self.config["query_pre_attn_scalar"])
-            if name == "attn_q_norm.weight"
-            else tensor
-        )
+        return tensor * math.sqrt(assumed / self.config["query_pre_attn_scalar"])
 
 
 class Gemma4(Gemma3):
+    """Gemma 4, whose shapes vary by layer, and whose tensors need no changes."""
+
     defaults: ClassVar[dict[str, Any]] = {
         "head_dim": 256,
         "global_head_dim": 512,
@@ -240,17 +273,17 @@ class Gemma4(Gemma3):
         return {"head_dim": config["global_head_dim"], "num_key_value_heads": keys}
 
     def _write_layers(self, writer: GGUFWriter) -> Array | None:
-        config, slides = self.config, self._slides
+        config = self.config
+        slides = self._slides
         self._write_windows(writer)
         overrides = self._full_attention_overrides()
         size = overrides.get("head_dim") or self.head_size
         keys = config["num_key_value_heads"]
         global_keys = overrides.get("num_key_value_heads") or keys
         shared = config.get("num_kv_shared_layers", 0)
-        wide = [
-            bool(config.get("use_double_wide_mlp")) and layer >= self.layers - shared for layer in range(self.layers)
-        ]
-        writer.add_feed_forward_length([config["intermediate_size"] * (1 + double) for double in wide])
+        hidden = config["intermediate_size"]
+        first_wide = self.layers - shared if config.get("use_double_wide_mlp") else self.layers
+        writer.add_feed_forward_length([2 * hidden if layer >= first_wide else hidden for layer in range(self.layers)])
         writer.add_head_count_kv([keys if sliding else global_keys for sliding in slides])
         writer.add_shared_kv_layers(shared)
         writer.add_embedding_length_per_layer_input(config.get("hidden_size_per_layer_input") or 0)
@@ -260,11 +293,14 @@ class Gemma4(Gemma3):
         writer.add_rope_dimension_count_swa(self.head_size)
         return write_rope(writer, self._rope(), size, config["max_position_embeddings"])
 
+    @override
     def changed(self, name: str, tensor: Array) -> Array:
         return tensor
 
 
 class Gemma4Assistant(Gemma4):
+    """Gemma 4's drafter."""
+
     def _write_layers(self, writer: GGUFWriter) -> Array | None:
         writer.add_embedding_length_out(self.config["backbone_hidden_size"])
         writer.add_nextn_predict_layers(self.layers)

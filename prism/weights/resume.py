@@ -26,9 +26,13 @@ class Download:
     """One file of a repository, at one commit."""
 
     name: str
+    """The file's path within the repository."""
     url: str
-    report: Callable[[int, int], None]  # takes the bytes so far, and the file's size
-    check_start: Callable[[bytes], None] | None  # may refuse the file by its first bytes
+    """Where the hub serves it."""
+    report: Callable[[int, int], None]
+    """Called with the bytes so far, and the file's size."""
+    check_start: Callable[[bytes], None] | None
+    """Called with the file's first bytes, and may refuse it by raising."""
 
     def _append(self, partial: Path, size: int | None) -> None:
         with partial.open("ab") as file:

@@ -16,11 +16,10 @@ def write_rope(writer: GGUFWriter, settings: dict[str, Any], head_size: int, con
     """Write the metadata, and give the `rope_freqs` tensor if the settings need one."""
     rope = {key: value for key, value in settings.items() if value is not None}
     older_kind = rope.pop("type", "default")
-    kind, base = rope.pop("rope_type", older_kind), rope.pop("rope_theta")
-    original, size = (
-        rope.pop("original_max_position_embeddings", context),
-        int(head_size * rope.pop("partial_rotary_factor", 1)),
-    )
+    kind = rope.pop("rope_type", older_kind)
+    base = rope.pop("rope_theta")
+    original = rope.pop("original_max_position_embeddings", context)
+    size = int(head_size * rope.pop("partial_rotary_factor", 1))
     if size != head_size and not writer.arch.startswith(("qwen35", "gemma4")):
         raise ModelError("partial_rotary_factor is not supported")
     writer.add_rope_freq_base(base)
@@ -35,7 +34,8 @@ def write_rope(writer: GGUFWriter, settings: dict[str, Any], head_size: int, con
         divisors = 1 / (kept + (1 - kept) / factor)
     elif kind in ("linear", "yarn"):
         writer.add_rope_scaling_type(RopeScalingType(kind))
-        writer.add_rope_scaling_factor(factor := rope.pop("factor"))
+        factor = rope.pop("factor")
+        writer.add_rope_scaling_factor(factor)
         writer.add_rope_scaling_orig_ctx_len(original)
         if kind == "yarn":
             writer.add_rope_scaling_yarn_beta_fast(rope.pop("beta_fast", 32.0))
@@ -44,6 +44,7 @@ def write_rope(writer: GGUFWriter, settings: dict[str, Any], head_size: int, con
                 writer.add_rope_scaling_attn_factors(rope.pop("attention_factor") / (1 + 0.1 * math.log(factor)))
     elif kind != "default":
         raise ModelError(f"RoPE scaling of type {kind!r} is not supported")
-    if unknown := [key for key, value in rope.items() if (key, value) != ("truncate", True)]:
+    unknown = [key for key, value in rope.items() if (key, value) != ("truncate", True)]
+    if unknown:
         raise ModelError(f"the RoPE setting {unknown[0]} is not supported")
     return None if divisors is None else divisors.astype(np.float32)

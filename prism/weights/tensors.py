@@ -53,11 +53,13 @@ class _Stored:
 
 
 @dataclass
-class Source:
-    """One GGUF tensor: a tensor of the checkpoint, under None, or one for each expert, under its number."""
+class TensorSource:
+    """Where one GGUF tensor comes from in the checkpoint."""
 
     shape: tuple[int, ...]
+    """The shape of one piece."""
     pieces: dict[int | None, _Stored] = field(default_factory=dict)
+    """One tensor under the key None, or one for each expert under its number."""
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
@@ -95,7 +97,8 @@ def _gguf_name(key: str, recipe: Recipe, known: TensorNameMap) -> str | None:
     if _LEFT_OUT.fullmatch(key):
         return None
     plain = _EXPERT.sub(".experts.", _NESTED.sub("model.", key)).removeprefix("language_model.")
-    if prediction := _PREDICTION.match(plain):
+    prediction = _PREDICTION.match(plain)
+    if prediction:
         layer = prediction[1]
         if not recipe.predicts or layer not in (None, "0"):
             return None
@@ -112,7 +115,7 @@ def _gguf_name(key: str, recipe: Recipe, known: TensorNameMap) -> str | None:
     return name
 
 
-def _same_values(one: Source, other: Source) -> bool:
+def _same_values(one: TensorSource, other: TensorSource) -> bool:
     if one.shape != other.shape:
         return False
     rows = one.shape[0]
@@ -124,7 +127,7 @@ def _same_values(one: Source, other: Source) -> bool:
     return True
 
 
-def _tie_embeddings(sources: dict[str, Source], checkpoint: Checkpoint) -> None:
+def _tie_embeddings(sources: dict[str, TensorSource], checkpoint: Checkpoint) -> None:
     """As in transformers, either tied tensor stands for both, and two that differ are not tied after all."""
     if not checkpoint.may_tie_embeddings:
         if _HEAD not in sources:
@@ -135,19 +138,20 @@ def _tie_embeddings(sources: dict[str, Source], checkpoint: Checkpoint) -> None:
         del sources[_HEAD]
 
 
-def find_sources(checkpoint: Checkpoint, stack: ExitStack) -> dict[str, Source]:
+def find_sources(checkpoint: Checkpoint, stack: ExitStack) -> dict[str, TensorSource]:
     """Every tensor that the GGUF file needs, by its name there. `stack` holds the files open."""
     recipe = checkpoint.recipe
     known = get_tensor_name_map(MODEL_ARCH[recipe.architecture.upper().removesuffix("-ASSISTANT")], recipe.layers + 1)
-    sources: dict[str, Source] = {}
+    sources: dict[str, TensorSource] = {}
     for stored in _stored_tensors(checkpoint, stack):
         name = _gguf_name(stored.key, recipe, known)
         if name is None:
             continue
-        if (dtype := stored.view.get_dtype()) not in ("F32", "F16", "BF16"):
+        dtype = stored.view.get_dtype()
+        if dtype not in ("F32", "F16", "BF16"):
             raise ModelError(f"tensor {stored.key} has the type {dtype}, which is not supported")
         shape = tuple(stored.view.get_shape())
-        pieces = sources.setdefault(name, Source(shape[::2] if "conv1d" in name else shape)).pieces
+        pieces = sources.setdefault(name, TensorSource(shape[::2] if "conv1d" in name else shape)).pieces
         numbered = _EXPERT.search(stored.key)
         expert = int(numbered[1]) if numbered else None
         if pieces and (expert is None or expert in pieces or None in pieces):
@@ -155,7 +159,8 @@ def find_sources(checkpoint: Checkpoint, stack: ExitStack) -> dict[str, Source]:
             raise ModelError(f"tensors {other.key} and {stored.key} would both become {name}")
         pieces[expert] = stored
     for name, source in sources.items():
-        if None not in source.pieces and (absent := set(range(len(source.pieces))) - source.pieces.keys()):
+        absent = set(range(len(source.pieces))) - source.pieces.keys()
+        if absent and None not in source.pieces:
             raise ModelError(f"expert {min(absent)} of tensor {name} is missing")
     _tie_embeddings(sources, checkpoint)
     return sources

@@ -19,10 +19,10 @@ from prism.weights.vocabulary import (
     SplitRule,
 )
 
-Step = dict[str, Any]
+Component = dict[str, Any]
 
 
-def _steps(component: Step | None) -> list[Step]:
+def _steps(component: Component | None) -> list[Component]:
     if component is None:
         return []
     if component["type"] != "Sequence":
@@ -31,11 +31,11 @@ def _steps(component: Step | None) -> list[Step]:
     return [step for part in parts for step in _steps(part)]
 
 
-def _unsupported(step: Step, role: str) -> ModelError:
+def _unsupported(step: Component, role: str) -> ModelError:
     return ModelError(f"the tokenizer's {step['type']} {role} is not supported with these settings")
 
 
-def _split_rule_name(steps: list[Step], whole_words: bool) -> str:
+def _split_rule_name(steps: list[Component], whole_words: bool) -> str:
     patterns = []
     for step in steps:
         isolates = step.get("behavior", "Isolated").lower() == "isolated" and not step.get("invert")
@@ -83,8 +83,9 @@ class TokenizerJson:
         refused = ["dropout", "continuing_subword_prefix", "end_of_word_suffix"]
         if not self._byte_level:
             refused.append("ignore_merges")
-        for key in filter(self._model.get, refused):
-            raise ModelError(f"the tokenizer's setting {key} is not supported")
+        for key in refused:
+            if self._model.get(key):
+                raise ModelError(f"the tokenizer's setting {key} is not supported")
 
     def _added_entry(self, added: dict[str, Any]) -> tuple[str, TokenType]:
         text = added["content"]
@@ -163,17 +164,18 @@ class TokenizerJson:
         if after:
             writer.add_add_eos_token(True)
         for setting, key in STRIP_KEYS.items():
-            if ids := [index for index, added in self._added.items() if added.get(setting) and index < self._size]:
+            ids = [index for index, added in self._added.items() if added.get(setting) and index < self._size]
+            if ids:
                 writer.add_array(key, ids)
 
-    def _write_byte_level(self, writer: GGUFWriter, normalizers: list[Step], merges: list[list[str]]) -> None:
+    def _write_byte_level(self, writer: GGUFWriter, normalizers: list[Component], merges: list[list[str]]) -> None:
         if normalizers:
             raise _unsupported(normalizers[0], "normalizer")
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(_split_rule_name(self._pre_tokenizers, self._model.get("ignore_merges", False)))
         writer.add_token_merges([" ".join(merge) for merge in merges])
 
-    def _write_sentence_piece(self, writer: GGUFWriter, normalizers: list[Step], merges: list[list[str]]) -> None:
+    def _write_sentence_piece(self, writer: GGUFWriter, normalizers: list[Component], merges: list[list[str]]) -> None:
         if writer.arch == "gemma4":
             writer.add_tokenizer_model("gemma4")
             writer.add_token_merges([" ".join(merge) for merge in merges])
@@ -208,7 +210,7 @@ class TokenizerJson:
             raise ModelError("a tokenizer with byte_fallback that does not write spaces as U+2581 is not supported")
         return scheme
 
-    def _is_plain_metaspace(self, step: Step) -> bool:
+    def _is_plain_metaspace(self, step: Component) -> bool:
         if "whitespace_match" in step:  # the newer layout, in which splitting is a step of its own
             return bool(step["whitespace_match"] == "only_space")
         return not step.get("split", True) or not self._joins_words()
@@ -218,7 +220,7 @@ class TokenizerJson:
         return any(SPACE in text[1:] for text in self._model["vocab"])
 
 
-def _space_normalizers(steps: list[Step]) -> tuple[bool, bool]:
+def _space_normalizers(steps: list[Component]) -> tuple[bool, bool]:
     """Whether they put a space before text, and whether they write spaces as SentencePiece does."""
     prepends = False
     replaces = False

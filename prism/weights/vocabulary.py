@@ -17,7 +17,9 @@ class SplitRule:
     """How byte-level BPE cuts text into words: each pattern in turn."""
 
     patterns: tuple[str, ...]
-    whole_words: bool = False  # a word that is in the vocabulary is not merged up from bytes
+    """Regular expressions, each of which splits the pieces that the one before it left."""
+    whole_words: bool = False
+    """Whether a word that is in the vocabulary is taken whole, rather than merged up from bytes."""
 
 
 def _modern(letters: str, digits: str) -> str:

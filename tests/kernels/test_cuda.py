@@ -13,7 +13,7 @@ import pytest
 import prism
 from prism.kernels.cuda.code import ptx
 from prism.kernels.cuda.driver import choose_gpu
-from prism.kernels.cuda.lowering import Lowering, Places
+from prism.kernels.cuda.lowering import CudaLowering, GpuAddresses
 from prism.models.registry import describe
 from prism.weights.convert import converted
 from prism.weights.file import ModelFile
@@ -55,7 +55,9 @@ def test_kernels_compile_and_leave_no_sum_open_to_reordering(shape, capability, 
     with ModelFile(Tiny(**SHAPES[shape], layers=1).write(tmp_path / "model.gguf")) as file:
         plan = describe(file).plan
     for launch in (
-        launch for tokens in (1, 8) for launch in Lowering(plan, tokens, Places(lambda _: 0, 0, 0, 0)).launches
+        launch
+        for tokens in (1, 8)
+        for launch in CudaLowering(plan, tokens, GpuAddresses(lambda _: 0, 0, 0, 0)).launches
     ):
         text = ptx(launch.kernel, capability, launch.threads)
         assert f".maxntid {launch.threads}" in text and ("griddepcontrol.wait" in text) == (capability >= 90)

@@ -200,7 +200,7 @@ class InferenceActor:
 
     def _give_back_working_memory(self) -> None:
         """It lies outside the budget, so an idle actor must not keep it."""
-        self._runtime.program.rest()
+        self._runtime.program.release_scratch()
         if self._received > _LARGE_INPUT:
             self._received = 0
             gc.collect()  # an error's traceback holds the prompt, in a cycle

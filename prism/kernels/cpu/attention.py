@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 
-from prism.kernels.cpu.compiler import Step
+from prism.kernels.cpu.compiler import CpuCode
 from prism.kernels.cpu.dense import accumulate, store_tile
 from prism.kernels.cpu.kv import CacheLayout, write_load
 from prism.kernels.emit import F32, I8, I32, Pointer, Value, size_of
@@ -17,15 +17,19 @@ from prism.kernels.operations import Heads
 from prism.kernels.plan import CACHE_BLOCK
 
 SEGMENT = 4 * CACHE_BLOCK
-_MASS, _PEAK, _SUMS = 0, 16, 32  # the floats of a query's record: a vector of weights' sums, the top score, the result
+# Offsets, in floats, within a query's record.
+_MASS = 0  # a vector of partial sums of the softmax's weights
+_PEAK = 16  # the highest score so far
+_SUMS = 32  # the weighted sum of values
 
 
-def record_floats(form: CacheLayout) -> int:
-    return _SUMS + form.padded
+def record_floats(cache_layout: CacheLayout) -> int:
+    """The size of a query's record, which holds its running softmax and its result so far."""
+    return _SUMS + cache_layout.padded
 
 
 def _write_product(
-    code: Step,
+    code: CpuCode,
     matrix: Pointer,
     shape: tuple[Value | int, int],
     scalars: Sequence[Pointer],
@@ -37,13 +41,14 @@ def _write_product(
 
     The matrix that lies `ahead` bytes on is fetched meanwhile, in the order of its addresses, which memory prefers.
     """
-    (count, width), lanes = shape, code.target.lanes
+    count, width = shape
+    lanes = code.target.lanes
     vectors = min(8, 1 << ((code.target.registers * 3 // 4 // len(out)).bit_length() - 1))
     for at, piece in code.sweep(width, vectors * lanes):
-        places = [[row + (at + offset) for offset in range(0, piece, lanes)] for row in out]
+        addresses = [[row + (at + offset) for offset in range(0, piece, lanes)] for row in out]
         start = [
-            [place.load(lanes) * keep[index] if keep else code.zeros(F32, lanes) for place in row]
-            for index, row in enumerate(places)
+            [address.load(lanes) * keep[index] if keep else code.zeros(F32, lanes) for address in row]
+            for index, row in enumerate(addresses)
         ]
 
         def row_of(index: Value, at: Value = at, piece: int = piece) -> list[Value]:
@@ -53,15 +58,17 @@ def _write_product(
                 code.prefetch(in_order.view(I8) + (ahead + line), level=2)
             return [write_load(code, row + offset, lanes) for offset in range(0, piece, lanes)]
 
-        store_tile(places, accumulate(code, start, count, scalars, row_of))
+        store_tile(addresses, accumulate(code, start, count, scalars, row_of))
 
 
 def _write_softmax(
-    code: Step, scores: Pointer, visible: Value, record: Pointer, heads: Heads, scales: Pointer | None
+    code: CpuCode, scores: Pointer, visible: Value, record: Pointer, heads: Heads, scales: Pointer | None
 ) -> Value:
     """Turn a block's scores into weights, and give the factor by which the earlier blocks' weights shrink."""
-    lanes, offsets = code.target.lanes, range(0, CACHE_BLOCK, code.target.lanes)
-    scaled, masks = [], []
+    lanes = code.target.lanes
+    offsets = range(0, CACHE_BLOCK, code.target.lanes)
+    scaled = []
+    masks = []
     for at in offsets:
         age = visible.to(I32) - code.constant(I32, range(at, at + lanes))  # 1 for the query's own position
         masks.append((age > 0) & (age <= heads.window) if heads.window else age > 0)
@@ -70,7 +77,10 @@ def _write_softmax(
     highest = reduce(Value.max, scaled).fold(Value.max).max(record[_PEAK])
     weights = [(score - highest).exp() for score in scaled]
     for at, weight, seen in zip(offsets, weights, masks, strict=True):
-        (scores + at).store((weight * (scales + (CACHE_BLOCK + at)).load(lanes)).where(seen, 0) if scales else weight)
+        address = scores + at
+        if scales:  # an int8 cache: the values' scales go into the weights
+            weight = (weight * (scales + (CACHE_BLOCK + at)).load(lanes)).where(seen, 0)
+        address.store(weight)
     shrink = (record[_PEAK] - highest).exp()
     record[_PEAK] = highest
     (record + _MASS).store((record + _MASS).load(lanes).fma(shrink, reduce(Value.__add__, weights)))
@@ -80,77 +90,90 @@ def _write_softmax(
 class _Item:
     """A KV head with all its query heads, for a span of tokens, so that a block is read once for them all."""
 
-    def __init__(self, code: Step, form: CacheLayout, number: Value, most_tokens: int) -> None:
-        self._code, self._form, heads = code, form, form.heads
-        spans = (code.tokens + form.span - 1) // form.span
-        self._kv_head, self._first = (
-            number % heads.keys,
-            (spans - 1 - number // heads.keys) * form.span,
-        )  # longest first
-        tokens, self._most_tokens = (code.tokens - self._first).min(form.span), most_tokens
-        self._queries, self._end = tokens * heads.group, code.start + self._first + tokens
+    def __init__(self, code: CpuCode, cache_layout: CacheLayout, number: Value, most_tokens: int) -> None:
+        self._code = code
+        self._cache_layout = cache_layout
+        heads = cache_layout.heads
+        spans = (code.tokens + cache_layout.span - 1) // cache_layout.span
+        self._kv_head = number % heads.keys
+        self._first = (spans - 1 - number // heads.keys) * cache_layout.span  # later tokens take longest, so go first
+        tokens = (code.tokens - self._first).min(cache_layout.span)
+        self._most_tokens = most_tokens
+        self._queries = tokens * heads.group
+        self._end = code.start + self._first + tokens
         oldest = (code.start + self._first + 1 - heads.window).max(0) if heads.window else code.value(0)
         self._oldest = oldest // CACHE_BLOCK * CACHE_BLOCK
         self.segments = oldest // SEGMENT, (self._end + SEGMENT - 1) // SEGMENT
 
     def _token(self, query: Value) -> Value:
-        return self._first + query // self._form.heads.group
+        return self._first + query // self._cache_layout.heads.group
 
-    def _place(self, rows: Rows, query: Value) -> Pointer:
-        heads = self._form.heads
+    def _query_head(self, rows: Rows, query: Value) -> Pointer:
+        heads = self._cache_layout.heads
         return rows[self._token(query)] + (self._kv_head * heads.group + query % heads.group) * heads.size
 
     def _record(self, records: Pointer, query: Value) -> Pointer:
-        return records + query * record_floats(self._form)
+        return records + query * record_floats(self._cache_layout)
 
     def new_records(self) -> Pointer:
-        queries = min(self._most_tokens, self._form.span) * self._form.heads.group
-        return self._code.stack(F32, queries * record_floats(self._form))
+        queries = min(self._most_tokens, self._cache_layout.span) * self._cache_layout.heads.group
+        return self._code.stack(F32, queries * record_floats(self._cache_layout))
 
     def stored_records(self, partials: Rows, segment: Value) -> Pointer:
         """Where a segment's records wait for `merge`."""
-        group = self._form.heads.group
+        group = self._cache_layout.heads.group
         return self._record(partials[segment], (self._kv_head * self._most_tokens + self._first) * group)
 
     def clear(self, records: Pointer) -> None:
         code = self._code
         with code.loop(0, self._queries) as query:
-            for at in range(0, record_floats(self._form), code.target.lanes):
+            for at in range(0, record_floats(self._cache_layout), code.target.lanes):
                 (self._record(records, query) + at).store(code.zeros(F32, code.target.lanes))
             self._record(records, query)[_PEAK] = -3e38  # finite, so that what lies outside the window changes nothing
 
     def attend(self, q: Rows, cache: Rows, segment: Value, records: Pointer) -> None:
-        code, form, heads = self._code, self._form, self._form.heads
+        code = self._code
+        cache_layout = self._cache_layout
+        heads = self._cache_layout.heads
         exact = sorted({min(heads.group, 6), heads.group % 6} - {0}, reverse=True)  # for one token's queries
-        tiles, ahead = exact if self._most_tokens == 1 else [6, 2, 1], cache.stride
-        scores, shrinks = code.stack(F32, tiles[0] * CACHE_BLOCK), code.stack(F32, tiles[0])
+        tiles = exact if self._most_tokens == 1 else [6, 2, 1]
+        ahead = cache.stride
+        scores = code.stack(F32, tiles[0] * CACHE_BLOCK)
+        shrinks = code.stack(F32, tiles[0])
         self.clear(records)
         first, end = (segment * SEGMENT).max(self._oldest), ((segment + 1) * SEGMENT).min(self._end)
         with code.loop(first, end, CACHE_BLOCK) as position:
-            keys, values, scales = form.parts(cache[position // CACHE_BLOCK], self._kv_head)
+            keys, values, scales = cache_layout.parts(cache[position // CACHE_BLOCK], self._kv_head)
             seen = code.start + 1 - position
             for query, count in code.tiles(0, self._queries, tiles):
-                tile, rows = [query + index for index in range(count)], [scores + i * CACHE_BLOCK for i in range(count)]
+                tile = [query + index for index in range(count)]
+                rows = [scores + i * CACHE_BLOCK for i in range(count)]
                 filled = (seen + self._token(tile[-1])).min(CACHE_BLOCK)
                 with code.when(filled > 0):
-                    sources = [self._place(q, r) for r in tile]
+                    sources = [self._query_head(q, r) for r in tile]
+                    # (queries, head size) x (head size, positions) gives the scores.
                     _write_product(code, keys, (heads.size, CACHE_BLOCK), sources, rows, None, ahead)
                     with code.loop(query, query + count) as r:
-                        row, record = scores + (r - query) * CACHE_BLOCK, self._record(records, r)
+                        row = scores + (r - query) * CACHE_BLOCK
+                        record = self._record(records, r)
                         shrinks[r - query] = _write_softmax(
-                            code, row, seen + self._token(r), record, heads, scales if form.narrow else None
+                            code, row, seen + self._token(r), record, heads, scales if cache_layout.int8 else None
                         )
-                    keep, sums = [shrinks[at] for at in range(count)], [self._record(records, r) + _SUMS for r in tile]
-                    _write_product(code, values, (filled, form.padded), rows, sums, keep, ahead)
+                    keep = [shrinks[at] for at in range(count)]
+                    sums = [self._record(records, r) + _SUMS for r in tile]
+                    # (queries, positions) x (positions, head size) adds to the results.
+                    _write_product(code, values, (filled, cache_layout.padded), rows, sums, keep, ahead)
 
     def add(self, totals: Pointer, records: Pointer) -> None:
-        code, lanes = self._code, self._code.target.lanes
+        code = self._code
+        lanes = self._code.target.lanes
         with code.loop(0, self._queries) as query:
-            total, record = self._record(totals, query), self._record(records, query)
+            total = self._record(totals, query)
+            record = self._record(records, query)
             highest = total[_PEAK].max(record[_PEAK])
             keep, take = ((one[_PEAK] - highest).exp() for one in (total, record))
             total[_PEAK] = highest
-            for at in (_MASS, *range(_SUMS, record_floats(self._form), lanes)):
+            for at in (_MASS, *range(_SUMS, record_floats(self._cache_layout), lanes)):
                 (total + at).store((record + at).load(lanes).fma(take, (total + at).load(lanes) * keep))
 
     def finish(self, totals: Pointer, out: Rows) -> None:
@@ -158,13 +181,18 @@ class _Item:
         with code.loop(0, self._queries) as query:
             total = self._record(totals, query)
             factor = 1 / (total + _MASS).load(code.target.lanes).sum()
-            for at, lanes in code.sweep(self._form.heads.size, code.target.lanes):
-                (self._place(out, query) + at).store((total + (_SUMS + at)).load(lanes) * factor)
+            for at, lanes in code.sweep(self._cache_layout.heads.size, code.target.lanes):
+                (self._query_head(out, query) + at).store((total + (_SUMS + at)).load(lanes) * factor)
 
 
-def attend(code: Step, form: CacheLayout, most_tokens: int) -> None:
-    q, cache, out, item = code.rows(), code.rows(I8), code.rows(), _Item(code, form, code.item, most_tokens)
-    totals, records = item.new_records(), item.new_records()
+def attend(code: CpuCode, cache_layout: CacheLayout, most_tokens: int) -> None:
+    """Attention for one KV head and a span of tokens, over all its segments."""
+    q = code.rows()
+    cache = code.rows(I8)
+    out = code.rows()
+    item = _Item(code, cache_layout, code.item, most_tokens)
+    totals = item.new_records()
+    records = item.new_records()
     item.clear(totals)
     with code.loop(*item.segments) as segment:
         item.attend(q, cache, segment, records)
@@ -172,18 +200,27 @@ def attend(code: Step, form: CacheLayout, most_tokens: int) -> None:
     item.finish(totals, out)
 
 
-def attend_in_shares(code: Step, form: CacheLayout, most_tokens: int) -> None:
+def attend_in_shares(code: CpuCode, cache_layout: CacheLayout, most_tokens: int) -> None:
     """For when there are too few KV heads to go round the threads. An item has a share of the segments."""
-    q, cache, partials, shares = code.rows(), code.rows(I8), code.rows(), code.integer()
-    item, share = _Item(code, form, code.item // shares, most_tokens), code.item % shares
-    first, count = item.segments[0], item.segments[1] - item.segments[0]
+    q = code.rows()
+    cache = code.rows(I8)
+    partials = code.rows()
+    shares = code.integer()
+    item = _Item(code, cache_layout, code.item // shares, most_tokens)
+    share = code.item % shares
+    first = item.segments[0]
+    count = item.segments[1] - item.segments[0]
     with code.loop(first + count * share // shares, first + count * (share + 1) // shares) as segment:
         item.attend(q, cache, segment, item.stored_records(partials, segment))
 
 
-def merge(code: Step, form: CacheLayout, most_tokens: int) -> None:
-    partials, out, item = code.rows(), code.rows(), _Item(code, form, code.item, most_tokens)
-    item.clear(totals := item.new_records())
+def merge(code: CpuCode, cache_layout: CacheLayout, most_tokens: int) -> None:
+    """Merge the segments that `attend_in_shares` left, in order."""
+    partials = code.rows()
+    out = code.rows()
+    item = _Item(code, cache_layout, code.item, most_tokens)
+    totals = item.new_records()
+    item.clear(totals)
     with code.loop(*item.segments) as segment:
         item.add(totals, item.stored_records(partials, segment))
     item.finish(totals, out)

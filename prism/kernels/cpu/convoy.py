@@ -10,7 +10,7 @@ import select
 import signal
 import sys
 
-from prism.kernels.cpu.compiler import Step
+from prism.kernels.cpu.compiler import CpuCode
 from prism.kernels.emit import I8, I16, I32, I64, Pointer, Value, Variable
 
 SLICE_BYTES = 4 << 20
@@ -27,7 +27,7 @@ FRONT, HIGHEST_SLOT = range(2)
 LEAVE, CARRY_ON, SLEPT = range(3)  # a kernel that runs to its end gives the first
 
 
-def _own_core(code: Step, own: Pointer, now: Value) -> Value:
+def _own_core(code: CpuCode, own: Pointer, now: Value) -> Value:
     """The number of a core that this actor holds, or -1."""
     cores, found = code.pointer(own[CORES], I64), Variable(code.value(-1))
     with code.loop(0, own[CORE_COUNT]) as core:
@@ -36,7 +36,7 @@ def _own_core(code: Step, own: Pointer, now: Value) -> Value:
     return found.value
 
 
-def _sleep(code: Step, own: Pointer, tickets: Pointer) -> None:
+def _sleep(code: CpuCode, own: Pointer, tickets: Pointer) -> None:
     """Until a core comes. A message from the host, or the length of a lease, ends it with none."""
     watched, scrap, began = code.stack(I32, 4), code.stack(I8, 64), code.clock() // 1000
     for index, name in enumerate((BELL, SOCKET)):
@@ -53,7 +53,7 @@ def _sleep(code: Step, own: Pointer, tickets: Pointer) -> None:
         waiting.value = code.value(0).where(watched.view(I16)[7].differs(0) | (now - began >= LEASE), 1)
 
 
-def relay(code: Step) -> None:
+def relay(code: CpuCode) -> None:
     """Called with the actor's words, the slice that it is about to read, and the number of slices."""
     own, (place, count) = code.pointer(code.arguments[0], I64), code.arguments[1:3]
     cores, tickets, pids, places, shared = (code.pointer(own[at], I64) for at in (CORES, TICKETS, PIDS, PLACES, SHARED))

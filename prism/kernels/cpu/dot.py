@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import override
 
-from prism.kernels.cpu.compiler import Step
-from prism.kernels.cpu.layout import Layout, prefetch
+from prism.kernels.cpu.compiler import CpuCode
+from prism.kernels.cpu.layout import PanelLayout, prefetch
 from prism.kernels.cpu.targets import Dots
 from prism.kernels.emit import F32, I8, I16, I32, Pointer, Value
 from prism.kernels.integers import factor, quad_codes
@@ -16,16 +17,21 @@ from prism.kernels.matrix import RUN, Blocks, Integers
 _STRIPS = 2
 # A prepared run is a float32 unit, for each part its int32 sum and that sum times the unit, and the rounded numbers.
 # Longer runs under one unit cost accuracy.
-_UNIT, _SUMS, _TOTALS, _NUMBERS = 0, 4, 12, 20
+_UNIT = 0
+_SUMS = 4
+_TOTALS = 12
+_NUMBERS = 20
 
 
 @dataclass(frozen=True)
-class DotLayout(Layout):
+class DotLayout(PanelLayout):
     """A panel's group is each word of the coding in turn, for all rows, and then each scale likewise."""
 
     coding: Integers
+    """How the integers are packed and scaled."""
 
     @property
+    @override
     def panel_rows(self) -> int:
         return _STRIPS * self.target.lanes
 
@@ -34,6 +40,7 @@ class DotLayout(Layout):
         return 4 * self.coding.words * self.panel_rows
 
     @property
+    @override
     def group_bytes(self) -> int:
         return self._word_bytes + 2 * self.coding.scales * self.panel_rows
 
@@ -43,48 +50,57 @@ class DotLayout(Layout):
 
     @property
     def _number_bytes(self) -> int:
-        return 1 + Dots.takes_words(self.target, self._is_signed)
+        return 2 if Dots.takes_words(self.target, self._is_signed) else 1
 
     @property
     def _run_bytes(self) -> int:
         return _NUMBERS + RUN * self._number_bytes
 
     @property
+    @override
     def prepared_bytes(self) -> int:
         return self.coding.runs * self._run_bytes
 
     @property
+    @override
     def token_tiles(self) -> tuple[int, ...]:
         return (8, 3, 1) if self.target.registers == 32 else (4, 2, 1)
 
+    @override
     def pack(self, blocks: Blocks, out: NDArray[np.uint8]) -> None:
         assert blocks.scales is not None
-        panels, groups, rows = *out.shape[:2], self.panel_rows
-        for place, source in zip(
-            np.split(out, [self._word_bytes], 2), (blocks.codes.view("u4"), blocks.scales), strict=True
-        ):
-            turned = source.reshape(panels, rows, groups, -1).transpose(0, 2, 3, 1)
-            place.view(source.dtype).reshape(turned.shape)[:] = turned
+        panels, groups = out.shape[:2]
+        fields = np.split(out, [self._word_bytes], 2)
+        for field, source in zip(fields, (blocks.codes.view("u4"), blocks.scales), strict=True):
+            # (panels, rows, groups, words) to (panels, groups, words, rows)
+            transposed = source.reshape(panels, self.panel_rows, groups, -1).transpose(0, 2, 3, 1)
+            field.view(source.dtype).reshape(transposed.shape)[:] = transposed
 
-    def write_prepare(self, code: Step, x: Pointer, group: Value, out: Pointer) -> None:
+    @override
+    def write_prepare(self, code: CpuCode, x: Pointer, group: Value, out: Pointer) -> None:
         size = self.coding.part
         with code.loop(0, self.coding.runs) as run:
-            values, place = (x + (group * self.coding.group + run * RUN)).load(RUN), out + run * self._run_bytes
+            values = (x + (group * self.coding.group + run * RUN)).load(RUN)
+            address = out + run * self._run_bytes
             largest = values.abs().view(I32).fold(Value.max).view(F32)  # compared as integers, so that NaN wins
-            rounded, unit = (values * (127 / (largest + 1e-30))).rounded(), largest * (1 / 127)
+            rounded = (values * (127 / (largest + 1e-30))).rounded()
+            unit = largest * (1 / 127)
             if self._number_bytes == 1:
-                (place + _NUMBERS).store(rounded.to(I8))
+                (address + _NUMBERS).store(rounded.to(I8))
             else:
                 words = rounded.to(I16).shuffle([quad + at for quad in range(0, RUN, 4) for at in (0, 2, 1, 3)])
-                (place + _NUMBERS).view(I16).store(words)
-            (place + _UNIT).view(F32).store(unit)
+                (address + _NUMBERS).view(I16).store(words)
+            (address + _UNIT).view(F32).store(unit)
             for part in range(RUN // size):
                 total = rounded.shuffle(range(part * size, (part + 1) * size)).sum()
-                (place + _SUMS).view(I32)[part], (place + _TOTALS).view(F32)[part] = total, total.to(F32) * unit
+                scaled_total = total.to(F32) * unit
+                (address + _SUMS).view(I32)[part] = total
+                (address + _TOTALS).view(F32)[part] = scaled_total
 
-    def _scales(self, code: Step, rows: Pointer, row: Value | int, lanes: int, part: Value) -> list[Value]:
+    def _scales(self, code: CpuCode, rows: Pointer, row: Value | int, lanes: int, part: Value) -> list[Value]:
         """A part's scale, and its minimum if it has one, for `lanes` rows of a group."""
-        coding, scales = self.coding, []
+        coding = self.coding
+        scales = []
 
         def word(number: Value | int) -> Value:
             return (rows.view(I32) + (number + coding.runs * coding.bits) * self.panel_rows + row).load(lanes)
@@ -94,7 +110,7 @@ class DotLayout(Layout):
             scales.append(scale * factor(word, (part + kind * coding.parts).to(I32)) if coding.parts > 1 else scale)
         return scales
 
-    def _codes(self, code: Step, run: Pointer, row: Value | int, lanes: int, quad: int) -> Value:
+    def _codes(self, code: CpuCode, run: Pointer, row: Value | int, lanes: int, quad: int) -> Value:
         coding = self.coding
         codes = quad_codes(coding, lambda number: (run + (number * self.panel_rows + row)).load(lanes), quad).view(I8)
         if not coding.table:
@@ -103,9 +119,11 @@ class DotLayout(Layout):
         table = code.constant(I8, coding.table * (width // 16))
         return code.look_up(table, codes.shuffle([at % codes.lanes for at in range(width)])).shuffle(range(codes.lanes))
 
-    def _write_sums(self, code: Step, run: Pointer, inputs: Sequence[Pointer], part: int) -> list[list[Value]]:
+    def _write_sums(self, code: CpuCode, run: Pointer, inputs: Sequence[Pointer], part: int) -> list[list[Value]]:
         """Exact sums over one part of a run, by token and strip."""
-        coding, lanes, quads = self.coding, self.target.lanes, self.coding.part // 4
+        coding = self.coding
+        lanes = self.target.lanes
+        quads = self.coding.part // 4
         largest = None if self._is_signed else 2**coding.bits - 1
         starts = [(x + _SUMS).view(I32)[part] for x in inputs]
         sums = [[Dots(code, start, coding.zero, largest) for _ in range(_STRIPS)] for start in starts]
@@ -121,13 +139,17 @@ class DotLayout(Layout):
                     total.add(codes, first, second)
         return [[total.sum() for total in totals] for totals in sums]
 
+    @override
     def write_tile(
-        self, code: Step, panel: Pointer, groups: tuple[Value, Value], tokens: Sequence[Pointer], totals: Pointer
+        self, code: CpuCode, panel: Pointer, groups: tuple[Value, Value], tokens: Sequence[Pointer], totals: Pointer
     ) -> None:
-        coding, lanes, rows = self.coding, self.target.lanes, self.panel_rows
-        places = [[totals + (t * rows + strip * lanes) for strip in range(_STRIPS)] for t in range(len(tokens))]
+        coding = self.coding
+        lanes = self.target.lanes
+        rows = self.panel_rows
+        addresses = [[totals + (t * rows + strip * lanes) for strip in range(_STRIPS)] for t in range(len(tokens))]
         with code.loop(*groups) as group, code.loop(0, coding.runs) as run:
-            weights, share = panel + group * self.group_bytes, self.group_bytes // coding.runs
+            weights = panel + group * self.group_bytes
+            share = self.group_bytes // coding.runs
             inputs = [token + (group * self.prepared_bytes + run * self._run_bytes) for token in tokens]
             prefetch(code, weights + run * share, 0, share)
             for part in range(RUN // coding.part):
@@ -137,11 +159,13 @@ class DotLayout(Layout):
                         code, weights, strip * lanes, lanes, run * (RUN // coding.part) + part
                     )
                     for token, x in enumerate(inputs):
-                        place, unit = places[token][strip], (x + _UNIT).view(F32).load()
-                        total = sums[token][strip].to(F32).fma(scale * unit, place.load(lanes))
-                        place.store(minimum[0].fma((x + _TOTALS).view(F32)[part], total) if minimum else total)
+                        address = addresses[token][strip]
+                        unit = (x + _UNIT).view(F32).load()
+                        total = sums[token][strip].to(F32).fma(scale * unit, address.load(lanes))
+                        address.store(minimum[0].fma((x + _TOTALS).view(F32)[part], total) if minimum else total)
 
-    def write_decode(self, code: Step, weights: Pointer, row: Value, group: Value, out: Pointer) -> None:
+    @override
+    def write_decode(self, code: CpuCode, weights: Pointer, row: Value, group: Value, out: Pointer) -> None:
         coding = self.coding
         with code.loop(0, coding.runs) as run:
             for quad in range(RUN // 4):

@@ -5,8 +5,8 @@ Routing sorts the pairs by expert, so that each expert's weights are read once f
 
 import math
 
-from prism.kernels.cpu.compiler import Step
-from prism.kernels.cpu.layout import Layout, write_panels
+from prism.kernels.cpu.compiler import CpuCode
+from prism.kernels.cpu.layout import PanelLayout, write_panels
 from prism.kernels.emit import F32, I8, I64, Pointer, Value, Variable
 
 
@@ -15,50 +15,75 @@ def routing_bytes(experts: int, chosen: int, tokens: int) -> int:
     return 8 * (3 * experts + 2 * chosen * tokens)
 
 
-def _routing(code: Step, experts: int) -> tuple[Pointer, Pointer, Pointer]:
-    ranges, pairs = code.array(I64), code.integer()
+def _routing(code: CpuCode, experts: int) -> tuple[Pointer, Pointer, Pointer]:
+    ranges = code.array(I64)
+    pairs = code.integer()
     return ranges, ranges + 3 * experts, (ranges + 3 * experts + pairs).view(F32)
 
 
-def route(code: Step, experts: int, chosen: int, tokens: int) -> None:
+def route(code: CpuCode, experts: int, chosen: int, tokens: int) -> None:
     """One item for the whole pass. The weights are a softmax over the chosen experts, times each one's scale."""
-    logits, scales, (ranges, order, weights) = code.rows(), code.array(), _routing(code, experts)
-    picks, counts, left = code.stack(I64, tokens * chosen), code.stack(I64, experts), code.stack(F32, experts)
+    logits = code.rows()
+    scales = code.array()
+    ranges, order, weights = _routing(code, experts)
+    picks = code.stack(I64, tokens * chosen)
+    counts = code.stack(I64, experts)
+    left = code.stack(F32, experts)
     with code.loop(0, experts) as expert:
         counts[expert] = ranges[3 * expert + 1] = ranges[3 * expert + 2] = 0
     with code.loop(0, code.tokens) as token:
-        total, highest = Variable(code.zeros(F32)), Variable(code.value(-math.inf, F32))
+        total = Variable(code.zeros(F32))
+        highest = Variable(code.value(-math.inf, F32))
         with code.loop(0, experts) as expert:
             left[expert] = logit = logits[token][expert]
             total.value += logit * 0  # NaN unless all are finite
             highest.value = logit.max(highest.value)
         with code.loop(token * chosen, (token + 1) * chosen) as pair:
-            best, score = Variable(code.value(0)), Variable(left[0])
+            best = Variable(code.value(0))
+            score = Variable(left[0])
             with code.loop(1, experts) as expert:
-                best.value, score.value = (
-                    expert.where(left[expert] > score.value, best.value),
-                    left[expert].max(score.value),
-                )
-            picks[pair], left[best.value], weights[pair] = best.value, -math.inf, (score.value - highest.value).exp()
+                best_so_far = expert.where(left[expert] > score.value, best.value)
+                score_so_far = left[expert].max(score.value)
+                best.value = best_so_far
+                score.value = score_so_far
+            pick = best.value
+            weight = (score.value - highest.value).exp()
+            picks[pair] = pick
+            left[best.value] = -math.inf
+            weights[pair] = weight
             counts[best.value] += 1
             total.value += weights[pair]
         with code.loop(token * chosen, (token + 1) * chosen) as pair:
             weights[pair] = weights[pair] / total.value * scales[picks[pair]]
-    active, start = Variable(code.value(0)), Variable(code.value(0))
-    with code.loop(0, experts) as expert, code.when((count := counts[expert]) > 0):
-        for index, value in enumerate((expert, start.value, start.value + count)):
-            ranges[3 * active.value + index] = value
-        counts[expert], start.value, active.value = start.value, start.value + count, active.value + 1
+    active = Variable(code.value(0))
+    start = Variable(code.value(0))
+    with code.loop(0, experts) as expert:
+        count = counts[expert]
+        with code.when(count > 0):
+            for index, value in enumerate((expert, start.value, start.value + count)):
+                ranges[3 * active.value + index] = value
+            first_pair = start.value
+            next_start = start.value + count
+            next_active = active.value + 1
+            counts[expert] = first_pair  # from here on, where the expert's next pair goes
+            start.value = next_start
+            active.value = next_active
     with code.loop(0, code.tokens * chosen) as pair:
         order[counts[picks[pair]]] = pair
         counts[picks[pair]] += 1
 
 
-def multiply_experts(code: Step, layout: Layout, token_tiles: tuple[int, ...], experts: int, chosen: int) -> None:
+def multiply_experts(
+    code: CpuCode, layout: PanelLayout, token_tiles: tuple[int, ...], experts: int, chosen: int
+) -> None:
     """An item is a share of the panels of one active expert."""
-    weights, x, out, (ranges, order, _) = code.rows(I8), code.rows(I8), code.rows(), _routing(code, experts)
+    weights = code.rows(I8)
+    x = code.rows(I8)
+    out = code.rows()
+    ranges, order, _ = _routing(code, experts)
     x_step, out_step, groups, panels, shares = (code.integer() for _ in range(5))
-    mine, share = ranges + code.item // shares * 3, code.item % shares
+    active_expert = ranges + code.item // shares * 3
+    share = code.item % shares
 
     def source(index: Value) -> Pointer:
         return x[order[index] // chosen] + order[index] % chosen * x_step
@@ -66,15 +91,18 @@ def multiply_experts(code: Step, layout: Layout, token_tiles: tuple[int, ...], e
     def store(index: Value, row: Value, total: Value) -> None:
         (out[order[index] // chosen] + (order[index] % chosen * out_step + row)).store(total)
 
-    shared = panels * share // shares, panels * (share + 1) // shares
-    write_panels(
-        code, layout, weights[mine[0]], groups, shared, code.tiles(mine[1], mine[2], token_tiles), source, store
-    )
+    own_panels = panels * share // shares, panels * (share + 1) // shares
+    matrix = weights[active_expert[0]]
+    tiles = code.tiles(active_expert[1], active_expert[2], token_tiles)
+    write_panels(code, layout, matrix, groups, own_panels, tiles, source, store)
 
 
-def combine(code: Step, experts: int, chosen: int, width: int) -> None:
+def combine(code: CpuCode, experts: int, chosen: int, width: int) -> None:
     """An item is a token."""
-    x, out, (_, _, weights), step = code.rows(), code.rows(), _routing(code, experts), code.integer()
+    x = code.rows()
+    out = code.rows()
+    _, _, weights = _routing(code, experts)
+    step = code.integer()
     for at, lanes in code.sweep(width, code.target.lanes):
         total = code.zeros(F32, lanes)
         for rank in range(chosen):

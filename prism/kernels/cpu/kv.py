@@ -7,10 +7,10 @@ or bytes followed by a scale for each key and each value.
 
 from dataclasses import dataclass
 
-from prism.kernels.cpu.compiler import Step
+from prism.kernels.cpu.compiler import CpuCode
 from prism.kernels.cpu.rowwise import write_copy, write_norm
 from prism.kernels.emit import F32, I8, I16, I32, Pointer, Value, Variable, size_of
-from prism.kernels.kernel import Rotation, rotary_turn
+from prism.kernels.kernel import Rotation, rotary_cos_sin
 from prism.kernels.memory import round_up
 from prism.kernels.operations import Heads
 from prism.kernels.plan import CACHE_BLOCK
@@ -20,38 +20,43 @@ _QUERIES_IN_AN_ITEM = 48
 
 @dataclass(frozen=True)
 class CacheLayout:
+    """How one layer's keys and values lie in a block of the cache."""
+
     heads: Heads
-    narrow: bool  # bytes, not half floats
+    """The layer's shape."""
+    int8: bool
+    """Whether numbers are bytes with a scale, rather than half floats."""
 
     @property
     def padded(self) -> int:
+        """The length of a stored value: the head's size, in whole vectors."""
         return round_up(self.heads.size, 16)
 
     @property
     def head_bytes(self) -> int:
-        """In one block, for one KV head."""
+        """The bytes of one KV head in one block."""
         numbers = CACHE_BLOCK * (self.heads.size + self.padded)
-        return numbers + 2 * 4 * CACHE_BLOCK if self.narrow else 2 * numbers
+        return numbers + 2 * 4 * CACHE_BLOCK if self.int8 else 2 * numbers
 
     @property
     def span(self) -> int:
-        """Tokens in an item."""
+        """The tokens in one item of work."""
         return max(1, _QUERIES_IN_AN_ITEM // self.heads.group)
 
     def parts(self, block: Pointer, kv_head: Value) -> tuple[Pointer, Pointer, Pointer]:
         """A head's keys, its values, and the scales of both."""
-        keys = (block + kv_head * self.head_bytes).view(I8 if self.narrow else I16)
+        keys = (block + kv_head * self.head_bytes).view(I8 if self.int8 else I16)
         values = keys + self.heads.size * CACHE_BLOCK
         return keys, values, (values + CACHE_BLOCK * self.padded).view(F32)
 
 
-def write_load(code: Step, source: Pointer, lanes: int) -> Value:
+def write_load(code: CpuCode, source: Pointer, lanes: int) -> Value:
     """Cached numbers as float32, without their scale."""
     stored = source.load(lanes)
     return stored.to(I32).to(F32) if size_of(source.element) == 1 else code.from_half(stored)
 
 
-def _write_factor(code: Step, head: Pointer, size: int, scale: Pointer) -> Value:
+def _write_factor(code: CpuCode, head: Pointer, size: int, scale: Pointer) -> Value:
     """Store the scale of a head's bytes, and give its inverse."""
     largest = Variable(code.value(0, I32))
     for at, lanes in code.sweep(size, 4 * code.target.lanes):  # compared as integers, so that NaN wins
@@ -60,10 +65,10 @@ def _write_factor(code: Step, head: Pointer, size: int, scale: Pointer) -> Value
     return 127 / (largest.value.view(F32) + 1e-30)
 
 
-def _write_rotation(code: Step, head: Pointer, table: Pointer, position: Value, rotation: Rotation) -> None:
+def _write_rotation(code: CpuCode, head: Pointer, table: Pointer, position: Value, rotation: Rotation) -> None:
     pairs = rotation.pairs
     for at, lanes in code.sweep(pairs, code.target.lanes):
-        cos, sin = rotary_turn(table + at, position, pairs, lanes)
+        cos, sin = rotary_cos_sin(table + at, position, pairs, lanes)
         if rotation.neighbours:
             both = (head + 2 * at).load(2 * lanes)
             first, second = both.shuffle(range(0, 2 * lanes, 2)), both.shuffle(range(1, 2 * lanes, 2))
@@ -75,14 +80,23 @@ def _write_rotation(code: Step, head: Pointer, table: Pointer, position: Value, 
         (head + (2 * at + lanes if rotation.neighbours else at + pairs)).store(second)
 
 
-def remember(code: Step, form: CacheLayout, rotation: Rotation, has_keys: bool, ahead: int) -> None:
+def store_kv(code: CpuCode, cache_layout: CacheLayout, rotation: Rotation, has_keys: bool, ahead: int) -> None:
     """Norm and rotate queries in place, and likewise cache keys and values. An item is a KV head of a span."""
-    q, k, v, cache, heads = code.rows(), code.rows(), code.rows(), code.rows(I8), form.heads
-    table, q_weight, k_weight = code.array(), code.array(), code.array()
-    kv_head, first, size = code.item % heads.keys, code.item // heads.keys * form.span, heads.size
-    key, normed_value = code.stack(F32, size), code.stack(F32, size)
+    q = code.rows()
+    k = code.rows()
+    v = code.rows()
+    cache = code.rows(I8)
+    heads = cache_layout.heads
+    table = code.array()
+    q_weight = code.array()
+    k_weight = code.array()
+    kv_head = code.item % heads.keys
+    first = code.item // heads.keys * cache_layout.span
+    size = heads.size
+    key = code.stack(F32, size)
+    normed_value = code.stack(F32, size)
 
-    def place(head: Pointer, weight: Pointer, out: Pointer, position: Value) -> None:
+    def norm_and_rotate(head: Pointer, weight: Pointer, out: Pointer, position: Value) -> None:
         if rotation.norm_epsilon is not None:
             write_norm(code, head, weight, out, size, rotation.norm_epsilon)
         elif out is not head:
@@ -92,23 +106,27 @@ def remember(code: Step, form: CacheLayout, rotation: Rotation, has_keys: bool, 
     def stored(numbers: Value, factor: Value | None) -> Value:
         return code.to_half(numbers) if factor is None else (numbers * factor).rounded().to(I8)
 
-    with code.loop(first, (first + form.span).min(code.tokens)) as token:
+    with code.loop(first, (first + cache_layout.span).min(code.tokens)) as token:
         position = code.start + token
         with code.loop(kv_head * heads.group, (kv_head + 1) * heads.group) as head:
-            place(query := q[token] + head * size, q_weight, query, position + ahead)
+            query = q[token] + head * size
+            norm_and_rotate(query, q_weight, query, position + ahead)
         if not has_keys:
             return
-        place(k[token] + kv_head * size, k_weight, key, position)
+        norm_and_rotate(k[token] + kv_head * size, k_weight, key, position)
         value = v[token] + kv_head * size
         if heads.norm_values and rotation.norm_epsilon is not None:
-            write_norm(code, value, None, value := normed_value, size, rotation.norm_epsilon)
-        (keys, values, scales), offset = form.parts(cache[position // CACHE_BLOCK], kv_head), position % CACHE_BLOCK
-        key_factor, value_factor = (
-            _write_factor(code, head, size, scales + (offset + at)) if form.narrow else None
-            for head, at in ((key, 0), (value, CACHE_BLOCK))
-        )
+            write_norm(code, value, None, normed_value, size, rotation.norm_epsilon)
+            value = normed_value
+        keys, values, scales = cache_layout.parts(cache[position // CACHE_BLOCK], kv_head)
+        offset = position % CACHE_BLOCK
+        factors: list[Value | None] = [None, None]
+        if cache_layout.int8:
+            heads_and_scales = (key, 0), (value, CACHE_BLOCK)
+            factors = [_write_factor(code, head, size, scales + (offset + at)) for head, at in heads_and_scales]
+        key_factor, value_factor = factors
         for at, lanes in code.sweep(size, code.target.lanes):
             column = stored((key + at).load(lanes), key_factor)
             for lane in range(lanes):
                 keys[(at + lane) * CACHE_BLOCK + offset] = column.shuffle([lane])
-            (values + (offset * form.padded + at)).store(stored((value + at).load(lanes), value_factor))
+            (values + (offset * cache_layout.padded + at)).store(stored((value + at).load(lanes), value_factor))

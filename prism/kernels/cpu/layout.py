@@ -12,8 +12,8 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from prism.kernels.cpu.compiler import Step
-from prism.kernels.cpu.targets import Target
+from prism.kernels.cpu.compiler import CpuCode
+from prism.kernels.cpu.targets import CpuTarget
 from prism.kernels.emit import F32, I8, I32, Pointer, Value
 from prism.kernels.matrix import Blocks
 
@@ -22,23 +22,28 @@ _TURN_BYTES = 512  # from one stream, before the next has its turn
 
 
 @dataclass(frozen=True)
-class Layout(ABC):
-    target: Target
-    streams: ClassVar[int] = 4  # of addresses that one token reads at once. A core gets more from memory that way.
+class PanelLayout(ABC):
+    """How the matrices of one coding lie in memory, and the code that multiplies by them."""
+
+    target: CpuTarget
+    """The instruction set, which decides the sizes of panels and tiles."""
+    streams: ClassVar[int] = 4
+    """How many panels a single token reads in turn. A core gets more from memory with several streams."""
 
     @property
     @abstractmethod
-    def panel_rows(self) -> int: ...
+    def panel_rows(self) -> int:
+        """The rows in a panel."""
 
     @property
     @abstractmethod
     def group_bytes(self) -> int:
-        """Of weights, for one group of columns in one panel."""
+        """The bytes of weights for one group of columns in one panel."""
 
     @property
     @abstractmethod
     def prepared_bytes(self) -> int:
-        """Of activations, for one group of one token. Zero if products read the float32 row itself."""
+        """The bytes of prepared activations for one group of one token. Zero if products read float32 rows."""
 
     @property
     @abstractmethod
@@ -50,37 +55,41 @@ class Layout(ABC):
         """Write whole panels to `out`, of shape (panels, groups, group_bytes)."""
 
     @abstractmethod
-    def write_prepare(self, code: Step, x: Pointer, group: Value, out: Pointer) -> None:
+    def write_prepare(self, code: CpuCode, x: Pointer, group: Value, out: Pointer) -> None:
         """Turn one group of the activations at `x` into what `write_tile` reads."""
 
     @abstractmethod
     def write_tile(
-        self, code: Step, panel: Pointer, groups: tuple[Value, Value], tokens: Sequence[Pointer], totals: Pointer
+        self, code: CpuCode, panel: Pointer, groups: tuple[Value, Value], tokens: Sequence[Pointer], totals: Pointer
     ) -> None:
         """Add a range of a panel's groups times some tokens to `totals`, a float32 for each token and row."""
 
     @abstractmethod
-    def write_decode(self, code: Step, weights: Pointer, row: Value, group: Value, out: Pointer) -> None:
+    def write_decode(self, code: CpuCode, weights: Pointer, row: Value, group: Value, out: Pointer) -> None:
         """Store one group of a panel's row as float32, at its place in the row `out`."""
 
 
-def prefetch(code: Step, weights: Pointer, first: int, last: int) -> None:
+def prefetch(code: CpuCode, weights: Pointer, first: int, last: int) -> None:
     """Ask for the lines that lie a little ahead of bytes `first` to `last`."""
     for offset in range(-(-first // 64) * 64, last, 64):
         code.prefetch(weights + (offset + PREFETCH_BYTES))
 
 
-def prepare(code: Step, layout: Layout) -> None:
+def prepare(code: CpuCode, layout: PanelLayout) -> None:
     """An item is a share of one token's groups."""
-    x, out, groups, shares = code.rows(), code.rows(I8), code.integer(), code.integer()
-    token, share = code.item // shares, code.item % shares
+    x = code.rows()
+    out = code.rows(I8)
+    groups = code.integer()
+    shares = code.integer()
+    token = code.item // shares
+    share = code.item % shares
     with code.loop(groups * share // shares, groups * (share + 1) // shares) as group:
         layout.write_prepare(code, x[token], group, out[token] + group * layout.prepared_bytes)
 
 
 def write_panels(
-    code: Step,
-    layout: Layout,
+    code: CpuCode,
+    layout: PanelLayout,
     weights: Pointer,
     groups: Value,
     panels: tuple[Value, Value],
@@ -89,14 +98,16 @@ def write_panels(
     store: Callable[[Value, Value, Value], None],
 ) -> None:
     """A range of panels times tiles of inputs. `store` takes the input's number, a first row and a vector of sums."""
-    rows, lanes = layout.panel_rows, code.target.lanes
+    rows = layout.panel_rows
+    lanes = code.target.lanes
     for first, count in tiles:
-        most = layout.streams if count == 1 else 1
-        inputs, totals = [source(first + offset) for offset in range(count)], code.escaped(F32, most * count * rows)
-        apart = (panels[1] - panels[0] + most - 1) // most
-        turn = code.value(-(-_TURN_BYTES // layout.group_bytes)) if most > 1 else groups
+        most_streams = layout.streams if count == 1 else 1
+        inputs = [source(first + offset) for offset in range(count)]
+        totals = code.escaped(F32, most_streams * count * rows)
+        apart = (panels[1] - panels[0] + most_streams - 1) // most_streams
+        turn = code.value(-(-_TURN_BYTES // layout.group_bytes)) if most_streams > 1 else groups
         with code.loop(panels[0], panels[0] + apart) as lowest:
-            streams = (panels[1] - lowest + apart - 1) // apart if most > 1 else code.value(1)
+            streams = (panels[1] - lowest + apart - 1) // apart if most_streams > 1 else code.value(1)
             with code.loop(0, streams * (count * rows), lanes) as at:
                 (totals + at).store(code.zeros(F32, lanes))
             with code.loop(0, groups, turn) as group, code.loop(0, streams) as stream:
@@ -110,24 +121,32 @@ def write_panels(
                     store(first + token, (lowest + stream * apart) * rows + row, (sums + row).load(lanes))
 
 
-def multiply(code: Step, layout: Layout, token_tiles: tuple[int, ...]) -> None:
+def multiply(code: CpuCode, layout: PanelLayout, token_tiles: tuple[int, ...]) -> None:
     """An item is a share of the panels times a span of tokens."""
-    weights, x, bias, residual, out = code.array(I8), code.rows(I8), code.array(), code.rows(), code.rows()
+    weights = code.array(I8)
+    x = code.rows(I8)
+    bias = code.array()
+    residual = code.rows()
+    out = code.rows()
     groups, panels, shares, span = (code.integer() for _ in range(4))
     spans = (code.tokens + span - 1) // span
-    share, first = code.item // spans, code.item % spans * span
+    share = code.item // spans
+    first = code.item % spans * span
 
     def store(token: Value, row: Value, total: Value) -> None:
         (out[token] + row).store(total + ((bias + row).load(total.lanes) + (residual[token] + row).load(total.lanes)))
 
-    mine = panels * share // shares, panels * (share + 1) // shares
+    own_panels = panels * share // shares, panels * (share + 1) // shares
     tiles = code.tiles(first, (first + span).min(code.tokens), token_tiles)
-    write_panels(code, layout, weights, groups, mine, tiles, x.__getitem__, store)
+    write_panels(code, layout, weights, groups, own_panels, tiles, x.__getitem__, store)
 
 
-def embed(code: Step, layout: Layout) -> None:
+def embed(code: CpuCode, layout: PanelLayout) -> None:
     """An item is a token. Rows come from the packed matrix, so tied embeddings are in memory once."""
-    weights, ids, out, groups = code.array(I8), code.array(I32), code.rows(), code.integer()
+    weights = code.array(I8)
+    ids = code.array(I32)
+    out = code.rows()
+    groups = code.integer()
     row = ids[code.item].to(groups.element)
     panel = weights + row // layout.panel_rows * groups * layout.group_bytes
     with code.loop(0, groups) as group:

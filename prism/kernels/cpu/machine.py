@@ -30,6 +30,7 @@ def _numbers(*files: Path) -> list[int]:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
+    """The physical cores, or fewer if this process's affinity or a cgroup's quota allows fewer."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if sys.platform == "linux":
         limits.append(len(os.sched_getaffinity(0)))
@@ -48,9 +49,12 @@ def _reclaimable(group: Path) -> int:
 
 
 def spare_memory(root: Path = Path("/")) -> int:
+    """The bytes that weights and caches may take by default: most of what the machine and its cgroups have free."""
     free = [psutil.virtual_memory().available]
     for group in _groups("memory", root):
         for names in (("max", "current"), ("high", "current"), ("limit_in_bytes", "usage_in_bytes")):
-            if numbers := _numbers(*(group / f"memory.{name}" for name in names)):
-                free.append(numbers[0] - numbers[1] + _reclaimable(group))
+            numbers = _numbers(*(group / f"memory.{name}" for name in names))
+            if numbers:
+                limit, used = numbers
+                free.append(limit - used + _reclaimable(group))
     return max(0, int(min(free) * _SPARED))

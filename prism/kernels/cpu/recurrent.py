@@ -2,7 +2,7 @@
 
 import math
 
-from prism.kernels.cpu.compiler import Step
+from prism.kernels.cpu.compiler import CpuCode
 from prism.kernels.cpu.dense import accumulate
 from prism.kernels.cpu.rowwise import write_copy, write_dot
 from prism.kernels.emit import F32, Value, Variable
@@ -11,20 +11,26 @@ from prism.kernels.operations import DeltaShape
 CHANNELS_IN_AN_ITEM = 128
 
 
-def convolve(code: Step, taps: int, tentative: bool) -> None:
+def convolve(code: CpuCode, taps: int, tentative: bool) -> None:
     """Convolve each channel over time, and apply SiLU. The state is the last inputs, and stays if `tentative`."""
-    x, out, weights, state, lanes = code.rows(), code.rows(), code.rows(), code.rows(), code.target.lanes
+    x = code.rows()
+    out = code.rows()
+    weights = code.rows()
+    state = code.rows()
+    lanes = code.target.lanes
     with code.loop(code.item * CHANNELS_IN_AN_ITEM, (code.item + 1) * CHANNELS_IN_AN_ITEM, lanes) as at:
         earlier = [Variable((state[tap] + at).load(lanes)) for tap in range(taps - 1)]
         with code.loop(0, code.tokens) as token:
-            window, total = [*(one.value for one in earlier), (x[token] + at).load(lanes)], code.zeros(F32, lanes)
+            window = [*(one.value for one in earlier), (x[token] + at).load(lanes)]
+            total = code.zeros(F32, lanes)
             for tap, value in enumerate(window):
                 total = value.fma((weights[tap] + at).load(lanes), total)
             (out[token] + at).store(total * total.sigmoid())
             for one, value in zip(earlier, window[1:], strict=True):
                 one.value = value
-        for tap, one in enumerate(() if tentative else earlier):
-            (state[tap] + at).store(one.value)
+        if not tentative:
+            for tap, one in enumerate(earlier):
+                (state[tap] + at).store(one.value)
 
 
 def _softplus(x: Value) -> Value:
@@ -37,22 +43,33 @@ def _softplus(x: Value) -> Value:
     return series.fma(ratio, x.max(0))
 
 
-def delta_rule(code: Step, shape: DeltaShape, epsilon: float, tentative: bool) -> None:
+def delta_rule(code: CpuCode, shape: DeltaShape, epsilon: float, tentative: bool) -> None:
     """An item is a V head. Its state is cut into strips of columns, each of which stays in L1 for all tokens."""
-    qkv, alpha, beta, out = code.rows(), code.rows(), code.rows(), code.rows()
-    rate, bias, states = code.array(), code.array(), code.array()
-    head, size, lanes = code.item, shape.size, code.target.lanes
+    qkv = code.rows()
+    alpha = code.rows()
+    beta = code.rows()
+    out = code.rows()
+    rate = code.array()
+    bias = code.array()
+    states = code.array()
+    head = code.item
+    size = shape.size
+    lanes = code.target.lanes
     for at, width in code.sweep(size, 4 * lanes):
-        state = states + (head * size + at) * size
+        state = states + (head * size + at) * size  # (size, width)
         if tentative:
-            write_copy(code, state, state := code.stack(F32, size * width), size * width)
+            copy = code.stack(F32, size * width)
+            write_copy(code, state, copy, size * width)
+            state = copy
         pieces = [(first, min(lanes, width - first)) for first in range(0, width, lanes)]
         with code.loop(0, code.tokens) as token:
             q = qkv[token] + head % shape.key_heads * size
-            k, v = q + shape.key_heads * size, qkv[token] + ((head + 2 * shape.key_heads) * size + at)
+            k = q + shape.key_heads * size
+            v = qkv[token] + ((head + 2 * shape.key_heads) * size + at)
             q_unit, k_unit = (1 / (write_dot(code, x, x, size) + epsilon).sqrt() for x in (q, k))
             decay = (rate[head] * _softplus(alpha[token][head] + bias[head])).exp()
-            strength, overlap = beta[token][head].sigmoid(), write_dot(code, q, k, size)
+            strength = beta[token][head].sigmoid()
+            overlap = write_dot(code, q, k, size)
 
             def row(index: Value, state=state, width=width, pieces=pieces) -> list[Value]:  # type: ignore[no-untyped-def]
                 return [(state + (index * width + first)).load(count) for first, count in pieces]

@@ -2,14 +2,16 @@
 
 import math
 
-from prism.kernels.cpu.compiler import Step
+from prism.kernels.cpu.compiler import CpuCode
 from prism.kernels.emit import F32, I32, I64, Pointer, Value, Variable
 from prism.kernels.kernel import norm_factor
 
 
-def write_dot(code: Step, x: Pointer, y: Pointer, width: int) -> Value:
+def write_dot(code: CpuCode, x: Pointer, y: Pointer, width: int) -> Value:
+    """The dot product of two float32 rows."""
     wide = 4 * code.target.lanes  # four registers, so that no sum waits for the one before
-    sums, rest = Variable(code.zeros(F32, wide)), code.value(0, F32)
+    sums = Variable(code.zeros(F32, wide))
+    rest = code.value(0, F32)
     for at, lanes in code.sweep(width, wide):
         left, right = (x + at).load(lanes), (y + at).load(lanes)
         if lanes == wide:
@@ -19,24 +21,34 @@ def write_dot(code: Step, x: Pointer, y: Pointer, width: int) -> Value:
     return sums.value.sum() + rest
 
 
-def write_norm(code: Step, x: Pointer, weight: Pointer | None, out: Pointer, width: int, epsilon: float) -> None:
+def write_norm(code: CpuCode, x: Pointer, weight: Pointer | None, out: Pointer, width: int, epsilon: float) -> None:
+    """Store the RMS norm of `x`, times `weight` if there is one."""
     factor = norm_factor(write_dot(code, x, x, width), width, epsilon)
     for at, lanes in code.sweep(width, 4 * code.target.lanes):
         normed = (x + at).load(lanes) * factor
         (out + at).store(normed if weight is None else normed * (weight + at).load(lanes))
 
 
-def rms_norm(code: Step, width: int, run: int, epsilon: float) -> None:
-    x, weight, out = code.rows(), code.array(), code.rows()
+def rms_norm(code: CpuCode, width: int, run: int, epsilon: float) -> None:
+    """Norm each run of `run` columns by itself."""
+    x = code.rows()
+    weight = code.array()
+    out = code.rows()
     with code.loop(0, width, run) as at:
         write_norm(code, x[code.item] + at, weight, out[code.item] + at, run, epsilon)
 
 
-def pointwise(code: Step, formula: str) -> None:
+def pointwise(code: CpuCode, formula: str) -> None:
     """See `prism.kernels.operations.Formula`. Rows are padded to whole vectors."""
     number = code.integer().to(I32).view(F32)
-    first, second, out, vectors, shares = code.rows(), code.rows(), code.rows(), code.integer(), code.integer()
-    token, share, lanes = code.item // shares, code.item % shares, code.target.lanes
+    first = code.rows()
+    second = code.rows()
+    out = code.rows()
+    vectors = code.integer()
+    shares = code.integer()
+    token = code.item // shares
+    share = code.item % shares
+    lanes = code.target.lanes
     with code.loop(vectors * share // shares * lanes, vectors * (share + 1) // shares * lanes, lanes) as at:
         x, y = (first[token] + at).load(lanes), (second[token] + at).load(lanes)
         formulas = {
@@ -51,31 +63,46 @@ def pointwise(code: Step, formula: str) -> None:
         (out[token] + at).store(formulas[formula]())
 
 
-def write_copy(code: Step, x: Pointer, out: Pointer, width: int) -> None:
+def write_copy(code: CpuCode, x: Pointer, out: Pointer, width: int) -> None:
+    """Copy `width` floats."""
     for at, lanes in code.sweep(width, code.target.lanes):
         (out + at).store((x + at).load(lanes))
 
 
-def select(code: Step, runs: int, run: int) -> None:
-    x, numbers, out = code.rows(), code.array(), code.rows()
+def select(code: CpuCode, runs: int, run: int) -> None:
+    """Copy the runs that a table of numbers picks, side by side."""
+    x = code.rows()
+    numbers = code.array()
+    out = code.rows()
     with code.loop(0, runs) as index:
         write_copy(code, x[code.item] + numbers[index].to(I64) * run, out[code.item] + index * run, run)
 
 
-def last_row(code: Step, width: int) -> None:
-    x, out = code.rows(), code.rows()
+def last_row(code: CpuCode, width: int) -> None:
+    """Copy the last token's row."""
+    x = code.rows()
+    out = code.rows()
     write_copy(code, x[code.tokens - 1], out[0], width)
 
 
-def join(code: Step, widths: tuple[int, ...]) -> None:
-    parts, out = [code.rows() for _ in widths], code.rows()
+def join(code: CpuCode, widths: tuple[int, ...]) -> None:
+    """Concatenate rows of these widths."""
+    parts = [code.rows() for _ in widths]
+    out = code.rows()
     for index, part in enumerate(parts):
         write_copy(code, part[code.item], out[code.item] + sum(widths[:index]), widths[index])
 
 
-def hadamard(code: Step, block: int, inverse: bool) -> None:
-    x, signs, out, blocks, shares = code.rows(), code.array(), code.rows(), code.integer(), code.integer()
-    token, share, lanes = code.item // shares, code.item % shares, min(block, code.target.lanes)
+def hadamard(code: CpuCode, block: int, inverse: bool) -> None:
+    """Transform each block by butterflies: those within a vector by shuffles, and then those between vectors."""
+    x = code.rows()
+    signs = code.array()
+    out = code.rows()
+    blocks = code.integer()
+    shares = code.integer()
+    token = code.item // shares
+    share = code.item % shares
+    lanes = min(block, code.target.lanes)
     strides = [1 << power for power in range(block.bit_length() - 1)]
     with code.loop(blocks * share // shares * block, blocks * (share + 1) // shares * block, block) as first:
         with code.loop(first, first + block, lanes) as at:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from prism.kernels.cpu.compiler import Step
-from prism.kernels.cpu.team import Schedule, Task, Team
+from prism.kernels.cpu.compiler import CpuCode
+from prism.kernels.cpu.team import Schedule, Step, Team
 from prism.kernels.emit import F32, I32, Value
 from prism.kernels.kernel import Kernel
 from prism.kernels.memory import round_up
@@ -19,33 +19,46 @@ _BLOCKS_IN_AN_ITEM = 256
 LOWEST = float(np.finfo(np.float32).min)  # the score of a token that must not be chosen
 
 
-def _peaks(code: Step) -> None:
-    scores, peaks, blocks, lanes = code.array(), code.array(), code.integer(), code.target.lanes
+def _peaks(code: CpuCode) -> None:
+    scores = code.array()
+    peaks = code.array()
+    blocks = code.integer()
+    lanes = code.target.lanes
     first = code.item * _BLOCKS_IN_AN_ITEM
     with code.loop(first, (first + _BLOCKS_IN_AN_ITEM).min(blocks)) as block:
         values = [(scores + (block * BLOCK + at)).load(lanes) for at in range(0, BLOCK, lanes)]
-        poison = reduce(lambda total, value: value.fma(0, total), values, code.zeros(F32, lanes))  # NaN unless finite
-        peaks[block] = reduce(Value.max, values).fold(Value.max) + poison.sum()
+        nan_unless_finite = reduce(lambda total, value: value.fma(0, total), values, code.zeros(F32, lanes))
+        peaks[block] = reduce(Value.max, values).fold(Value.max) + nan_unless_finite.sum()
 
 
-def _mask(code: Step) -> None:
-    scores, mask, blocks, lanes = code.array(), code.array(I32), code.integer(), code.target.lanes
+def _mask(code: CpuCode) -> None:
+    scores = code.array()
+    mask = code.array(I32)
+    blocks = code.integer()
+    lanes = code.target.lanes
     first = code.item * _BLOCKS_IN_AN_ITEM
     with code.loop(first * (BLOCK // 32), (first + _BLOCKS_IN_AN_ITEM).min(blocks) * (BLOCK // 32)) as word:
         for at in range(0, 32, lanes):
             bits = mask[word].shifted_down(at) & code.constant(I32, [1 << lane for lane in range(lanes)])
-            place = scores + (word * 32 + at)
-            place.store(place.load(lanes).where(bits.differs(0), LOWEST))
+            address = scores + (word * 32 + at)
+            address.store(address.load(lanes).where(bits.differs(0), LOWEST))
 
 
-def _weigh(code: Step) -> None:
-    scores, settings, weights, masses, blocks = code.array(), code.array(), code.array(), code.array(), code.integer()
-    first, lanes, highest, coldness = code.item * _BLOCKS_IN_AN_ITEM, code.target.lanes, settings[0], settings[1]
+def _weigh(code: CpuCode) -> None:
+    scores = code.array()
+    parameters = code.array()
+    weights = code.array()
+    masses = code.array()
+    blocks = code.integer()
+    first = code.item * _BLOCKS_IN_AN_ITEM
+    lanes = code.target.lanes
+    highest = parameters[0]
+    inverse_temperature = parameters[1]
     with code.loop(first, (first + _BLOCKS_IN_AN_ITEM).min(blocks)) as block:
         total = code.zeros(F32, lanes)
         for at in range(0, BLOCK, lanes):
             score = (scores + (block * BLOCK + at)).load(lanes)
-            weight = ((score - highest) * coldness).exp().where(score > LOWEST, 0)
+            weight = ((score - highest) * inverse_temperature).exp().where(score > LOWEST, 0)
             (weights + (block * BLOCK + at)).store(weight)
             total += weight
         masses[block] = total.sum()
@@ -54,25 +67,26 @@ def _weigh(code: Step) -> None:
 class Scores:
     """Logits that a sampler may edit, padded to whole blocks."""
 
-    def __init__(self, team: Team, vocabulary: int, *, alone: bool = False) -> None:
-        """`alone` leaves the helpers asleep, for when they have no other work to be awake for."""
-        self._alone = alone
+    def __init__(self, team: Team, vocabulary: int, *, single_threaded: bool = False) -> None:
+        """`single_threaded` leaves the helpers asleep, for when they have no other work to be awake for."""
+        self._single_threaded = single_threaded
         blocks = round_up(vocabulary, BLOCK) // BLOCK
         self.values = np.full(blocks * BLOCK, LOWEST, np.float32)
-        self._team, self._weights = team, np.empty_like(self.values)
-        self._peaks, self._masses, self._settings = (np.empty(count, np.float32) for count in (blocks, blocks, 2))
+        self._team = team
+        self._weights = np.empty_like(self.values)
+        self._peaks, self._masses, self._parameters = (np.empty(count, np.float32) for count in (blocks, blocks, 2))
         self._mask = np.zeros(blocks * BLOCK // 8, np.uint8)
 
         def schedule(kernel: Kernel, *arrays: NDArray[Any]) -> Schedule:
             arguments = [*(array.ctypes.data for array in arrays), blocks]
-            return Schedule(team.compiler, [Task(kernel, arguments, -(-blocks // _BLOCKS_IN_AN_ITEM))])
+            return Schedule(team.compiler, [Step(kernel, arguments, -(-blocks // _BLOCKS_IN_AN_ITEM))])
 
         self._apply_mask = schedule(Kernel(_mask), self.values, self._mask)
         self._find_peaks = schedule(Kernel(_peaks), self.values, self._peaks)
-        self._find_weights = schedule(Kernel(_weigh), self.values, self._settings, self._weights, self._masses)
+        self._find_weights = schedule(Kernel(_weigh), self.values, self._parameters, self._weights, self._masses)
 
     def _run(self, schedule: Schedule, pace: Pace) -> None:
-        self._team.run(schedule, (lambda: min(1, pace())) if self._alone else pace)
+        self._team.run(schedule, (lambda: min(1, pace())) if self._single_threaded else pace)
 
     def keep(self, mask: bytes, pace: Pace) -> None:
         """Rule out each token whose bit is clear."""
@@ -84,8 +98,8 @@ class Scores:
         self._run(self._find_peaks, pace)
         return self._peaks
 
-    def weights(self, highest: float, coldness: float, pace: Pace) -> tuple[Vector, Vector]:
-        """exp((score - highest) * coldness) for every token, and each block's sum."""
-        self._settings[:] = highest, coldness
+    def weights(self, highest: float, inverse_temperature: float, pace: Pace) -> tuple[Vector, Vector]:
+        """exp((score - highest) * inverse_temperature) for every token, and each block's sum."""
+        self._parameters[:] = highest, inverse_temperature
         self._run(self._find_weights, pace)
         return self._weights, self._masses

@@ -15,29 +15,41 @@ X86 = platform.machine() in ("x86_64", "AMD64")
 
 
 @dataclass(frozen=True)
-class Target:
+class CpuTarget:
     """An instruction set. Where an intrinsic is not named, plain LLVM instructions give the same result."""
 
     name: str
+    """As `PRISM_KERNELS` and `prism devices` spell it."""
     cpu: str
+    """LLVM's name for the processor to tune for."""
     features: tuple[str, ...]
+    """The LLVM features that the CPU must have."""
     vector_bytes: int
+    """The size of a vector register."""
     registers: int
-    shuffle: str  # sixteen-entry byte look-up
-    modern: bool = True  # it has fused multiply-add and converts half floats
-    byte_pairs: str = ""  # unsigned times signed bytes, added in pairs
+    """How many vector registers there are."""
+    shuffle: str
+    """The intrinsic that looks bytes up in a table of sixteen."""
+    modern: bool = True
+    """Whether it has fused multiply-add and converts half floats."""
+    byte_pairs: str = ""
+    """The intrinsic that multiplies unsigned by signed bytes, and adds them in pairs."""
     word_pairs: str = ""
-    byte_quads: str = ""  # products of bytes, added in fours to a sum
-    unsigned_weights: bool = False  # in those
-    by_lane: bool = False  # they can take their four activations from any lane of a register
+    """The intrinsic that multiplies int16s, and adds them in pairs."""
+    byte_quads: str = ""
+    """The intrinsic that multiplies bytes, and adds them in fours to a sum."""
+    unsigned_weights: bool = False
+    """Whether `byte_quads` takes its weights as unsigned bytes."""
+    by_lane: bool = False
+    """Whether `byte_quads` can take its four activations from any lane of a register."""
 
     @property
     def lanes(self) -> int:
-        """Of 32 bits."""
+        """The 32-bit lanes in a vector."""
         return self.vector_bytes // 4
 
 
-AVX512 = Target(
+AVX512 = CpuTarget(
     "avx512",
     "cascadelake",
     ("avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512vnni"),
@@ -48,7 +60,7 @@ AVX512 = Target(
     byte_quads="llvm.x86.avx512.vpdpbusd.512",
     unsigned_weights=True,
 )
-AVX2 = Target(
+AVX2 = CpuTarget(
     "avx2",
     "x86-64-v3",
     ("avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"),
@@ -65,7 +77,7 @@ AVX_VNNI = replace(
     byte_quads="llvm.x86.avx512.vpdpbusd.256",
     unsigned_weights=True,
 )
-NEON = Target(
+NEON = CpuTarget(
     "neon",
     "generic",
     ("dotprod",),
@@ -75,7 +87,7 @@ NEON = Target(
     byte_quads="llvm.aarch64.neon.sdot.v4i32.v16i8",
     by_lane=True,
 )
-PORTABLE = Target(
+PORTABLE = CpuTarget(
     "portable",  # what NumPy itself needs: SSE4.2, or any ARM64
     "x86-64-v2" if X86 else "generic",
     (),
@@ -85,7 +97,8 @@ PORTABLE = Target(
     modern=not X86,
 )
 TARGETS = (AVX512, AVX_VNNI, AVX2, PORTABLE) if X86 else (NEON, PORTABLE)
-_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+_AT_HWCAP = 16
+_HWCAP_ASIMDDP = 1 << 20
 
 
 def _arm_features() -> dict[str, bool]:
@@ -93,13 +106,13 @@ def _arm_features() -> dict[str, bool]:
     return {"dotprod": sys.platform != "linux" or bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)}
 
 
-def supported_targets() -> list[Target]:
+def supported_targets() -> list[CpuTarget]:
     """Those that this CPU can run, the fastest first."""
     present = llvm.get_host_cpu_features() if X86 else _arm_features()
     return [target for target in TARGETS if all(present.get(feature) for feature in target.features)]
 
 
-def choose_target() -> Target:
+def choose_target() -> CpuTarget:
     """The fastest target, or the one that PRISM_KERNELS names."""
     usable = {target.name: target for target in supported_targets()}
     name = os.environ.get("PRISM_KERNELS", "").lower() or next(iter(usable))
@@ -111,7 +124,7 @@ def choose_target() -> Target:
 class VectorCode(Code):
     """Code for one target."""
 
-    target: Target
+    target: CpuTarget
 
     def pinned(self, value: Value) -> Value:
         """The same value, computed here and now. Left alone, LLVM reorders a tile's sums and spills them."""
@@ -121,17 +134,20 @@ class VectorCode(Code):
 
     def escaped(self, element: Type, count: int) -> Pointer:
         """Stack memory that LLVM will not try to keep in registers."""
-        place = self.stack(element, count)
-        self.assembly("", "r,~{memory}", VOID, place)
-        return place
+        address = self.stack(element, count)
+        self.assembly("", "r,~{memory}", VOID, address)
+        return address
 
     def prefetch(self, address: Pointer, level: int = 1) -> None:
+        """Start loading the line at `address` into the cache of this level."""
         self.call("llvm.prefetch.p0", VOID, address, *(self.value(flag, I32) for flag in (0, 4 - level, 1)))
 
     def pause(self) -> None:
+        """Tell the CPU that this is a spin loop."""
         self.assembly("pause" if X86 else "yield", "", VOID)
 
     def from_half(self, bits: Value) -> Value:
+        """The float32s of half floats that are given as int16 bits."""
         if self.target.modern:
             return bits.view(F16).to(F32)
         # LLVM would call a helper that is not there. Moving the fields and rescaling also covers subnormals.
@@ -141,6 +157,7 @@ class VectorCode(Code):
         return (magnitude | (wide & -0x80000000)).view(F32)
 
     def to_half(self, value: Value) -> Value:
+        """The nearest half floats, as int16 bits."""
         if self.target.modern:
             return value.to(F16).view(I16)
         bits = value.abs().view(I32)
@@ -154,6 +171,7 @@ class VectorCode(Code):
         return entries.load(16).shuffle([lane % 16 for lane in range(self.target.vector_bytes)])
 
     def look_up(self, table: Value, indices: Value) -> Value:
+        """For each byte of `indices`, its entry in a table from `table`."""
         return self.call(self.target.shuffle, table.ir.type, table, indices)
 
     def byte_pairs(self, unsigned: Value, signed: Value) -> Value:
@@ -186,7 +204,8 @@ class Dots:
     """
 
     def __init__(self, code: VectorCode, activation_sum: Value, zero: int, largest: int | None) -> None:
-        self._code, self._largest = code, largest
+        self._code = code
+        self._largest = largest
         self._shifted = largest is None and code.target.unsigned_weights
         self._start = (activation_sum * -(128 if self._shifted else zero)).broadcast(code.target.lanes)
         self._total: Value | None = None
@@ -199,26 +218,26 @@ class Dots:
     def _flush(self) -> None:
         if self._pairs is not None:
             self._widen(self._code.word_pairs(self._pairs, self._pairs.like(1)))
-        self._pairs, self._count = None, 0
+        self._pairs = None
+        self._count = 0
 
     @staticmethod
-    def takes_words(target: Target, signed: bool) -> bool:
+    def takes_words(target: CpuTarget, signed: bool) -> bool:
         """Whether `add` wants activations as int16s. x86 has no quick product of two signed bytes before VNNI."""
         return signed and not target.byte_quads
 
     def add(self, codes: Value, first: Value, second: Value) -> None:
         """Four activations in each lane: as bytes in `first`, or as words, the even ones and the odd ones."""
-        code, target = self._code, self._code.target
+        code = self._code
+        target = self._code.target
         if target.byte_quads:
             operands = [codes ^ -128 if self._shifted else codes, first.view(I8)]
             total = self._start if self._total is None else self._total
             self._total = code.pinned(code.call(target.byte_quads, total.ir.type, total, *operands))
         elif self._largest is not None:
             pairs = code.byte_pairs(codes, first.view(I8))
-            self._pairs, self._count = (
-                code.pinned(pairs if self._pairs is None else self._pairs + pairs),
-                self._count + 1,
-            )
+            self._pairs = code.pinned(pairs if self._pairs is None else self._pairs + pairs)
+            self._count += 1
             if (self._count + 1) * 2 * 127 * self._largest >= 2**15:
                 self._flush()
         else:  # each code in the high byte of a word, which takes one instruction
@@ -226,6 +245,7 @@ class Dots:
             self._widen(code.word_pairs(codes.view(I16) & -256, second.view(I16)))
 
     def sum(self) -> Value:
+        """The int32 sums of all that was added."""
         self._flush()
         assert self._total is not None
         if self._code.target.byte_quads:

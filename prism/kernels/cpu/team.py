@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from prism.kernels.cpu import convoy
-from prism.kernels.cpu.compiler import Compiler, Step
+from prism.kernels.cpu.compiler import Compiler, CpuCode
 from prism.kernels.emit import I32, I64, Pointer, Value, Variable
 from prism.kernels.kernel import Kernel
 from prism.kernels.plan import Pace
@@ -23,7 +23,9 @@ _SPINS = 256
 _CACHED_BYTES = 24 << 20  # smaller weights stay in the cache with no convoy
 
 # Words of the control block. Those that change with each item have cache lines of their own.
-_NEXT, _DONE, _READY = 0, 16, 32
+_NEXT = 0
+_DONE = 16
+_READY = 32
 _ALLOWED, _BASE, _END, _TABLE, _MARKS, _TOKENS, _START, _SLICES, _RELAY, _RELAY_WORDS = range(48, 58)
 _SLICE = 64  # of the weights, that the leader reads next; -1 outside a convoy
 # Words of a step's row.
@@ -34,39 +36,52 @@ _FIRST, _LAST, _PHASE_END, _NEXT_PHASE_END = range(4)
 
 
 @dataclass(frozen=True)
-class Task:
-    """One step: `shares` items for each `span` tokens."""
+class Step:
+    """A kernel with its arguments, cut into items that threads claim one at a time."""
 
     kernel: Kernel
+    """The code that does one item."""
     arguments: Sequence[int]
+    """The 64-bit words that the kernel takes, in order."""
     shares: int = 1
+    """The items for each span of tokens."""
     span: int = 1
-    single: bool = False  # it sees one token, however many the pass has
-    waits: bool = True  # for every step before it
-    weight_bytes: int = 0  # that it reads, the same for every sequence
+    """The tokens in an item."""
+    single: bool = False
+    """Whether it sees one token, however many the pass has."""
+    waits: bool = True
+    """Whether every earlier step must finish first."""
+    weight_bytes: int = 0
+    """The bytes of weights that it reads, which are the same for every sequence."""
 
 
 class Schedule:
     """Steps in the form that threads read. One `in_convoy` may give its core away, and one that `is_long` leaves it."""
 
     def __init__(
-        self, compiler: Compiler, tasks: Sequence[Task], *, in_convoy: bool = False, is_long: bool = False
+        self, compiler: Compiler, steps: Sequence[Step], *, in_convoy: bool = False, is_long: bool = False
     ) -> None:
-        self.tasks, self.is_long, before = tasks, is_long, 0
-        self._table = np.zeros((len(tasks), _ROW_WORDS), np.int64)
-        self._marks = np.zeros((len(tasks), 4), np.int64)
-        for row, task in zip(self._table, tasks, strict=True):
-            words = [compiler.address(task.kernel), task.shares, task.span, task.single, task.waits]
-            words += before, task.weight_bytes // task.shares, *task.arguments
-            row[: len(words)], before = words, before + task.weight_bytes
+        self.steps = steps
+        self.is_long = is_long
+        before = 0  # bytes of weights that earlier steps read
+        self._table = np.zeros((len(steps), _ROW_WORDS), np.int64)
+        self._marks = np.zeros((len(steps), 4), np.int64)
+        for row, step in zip(self._table, steps, strict=True):
+            words = [compiler.address(step.kernel), step.shares, step.span, step.single, step.waits]
+            words += before, step.weight_bytes // step.shares, *step.arguments
+            row[: len(words)] = words
+            before += step.weight_bytes
         self.slices = before // convoy.SLICE_BYTES + 1 if in_convoy and before > _CACHED_BYTES else 0
-        self.table, self.marks = self._table.ctypes.data, self._marks.ctypes.data
+        self.table = self._table.ctypes.data
+        self.marks = self._marks.ctypes.data
 
 
-def _begin(code: Step) -> None:
+def _begin(code: CpuCode) -> None:
     """Number the items of a schedule, and open its first phase."""
-    control, steps = code.pointer(code.arguments[0], I64), code.arguments[1]
-    table, marks = code.pointer(control[_TABLE], I64), code.pointer(control[_MARKS], I64)
+    control = code.pointer(code.arguments[0], I64)
+    steps = code.arguments[1]
+    table = code.pointer(control[_TABLE], I64)
+    marks = code.pointer(control[_MARKS], I64)
     control[_BASE] = control[_END]
     ticket = Variable(control[_END])
     with code.loop(0, steps) as step:
@@ -76,16 +91,23 @@ def _begin(code: Step) -> None:
         ticket.value += row[_SHARES] * ((tokens + row[_SPAN] - 1) // row[_SPAN])
         marks[4 * step + _LAST] = ticket.value
     control[_END] = ticket.value
-    phase_end, next_end = Variable(ticket.value), Variable(ticket.value)
+    phase_end = Variable(ticket.value)
+    next_end = Variable(ticket.value)
     with code.loop(0, steps) as back:
         step = steps - 1 - back
-        marks[4 * step + _PHASE_END], marks[4 * step + _NEXT_PHASE_END] = phase_end.value, next_end.value
-        with code.when(table[step * _ROW_WORDS + _WAITS].differs(0)):
-            next_end.value, phase_end.value = phase_end.value, marks[4 * step + _FIRST]
+        this_end = phase_end.value
+        following_end = next_end.value
+        marks[4 * step + _PHASE_END] = this_end
+        marks[4 * step + _NEXT_PHASE_END] = following_end
+        with code.when(table[step * _ROW_WORDS + _WAITS].differs(0)):  # the step before it is in an earlier phase
+            this_end = phase_end.value
+            this_start = marks[4 * step + _FIRST]
+            next_end.value = this_end
+            phase_end.value = this_start
     (control + _READY).update("max", marks[_PHASE_END])
 
 
-def _write_item(code: Step, control: Pointer, ticket: Value, base: Variable, step: Variable) -> Value:
+def _write_item(code: CpuCode, control: Pointer, ticket: Value, base: Variable, step: Variable) -> Value:
     """Gives the bytes of weights that the pass has read by the end of the item."""
     # The schedule cannot change while this thread holds one of its tickets.
     step.value = step.value.where(base.value.equals(control[_BASE]), 0)
@@ -93,34 +115,37 @@ def _write_item(code: Step, control: Pointer, ticket: Value, base: Variable, ste
     marks = code.pointer(control[_MARKS], I64)
     with code.repeat(lambda: marks[4 * step.value + _LAST] <= ticket):
         step.value += 1
-    row, mark = code.pointer(control[_TABLE], I64) + step.value * _ROW_WORDS, marks + 4 * step.value
-    phase_end, next_end = mark[_PHASE_END], mark[_NEXT_PHASE_END]
+    row = code.pointer(control[_TABLE], I64) + step.value * _ROW_WORDS
+    mark = marks + 4 * step.value
+    phase_end = mark[_PHASE_END]
+    next_end = mark[_NEXT_PHASE_END]
     arguments = Value(code, code.builder.ptrtoint((row + _ARGUMENTS).ir, I64))
     tokens = control[_TOKENS].where(row[_SINGLE].equals(0), 1)
     item = ticket - mark[_FIRST]
-    code.call_step(row[_FUNCTION], arguments, item, tokens, control[_START])
+    code.call_kernel(row[_FUNCTION], arguments, item, tokens, control[_START])
     reached = row[_BYTES_BEFORE] + (item + 1) * row[_ITEM_BYTES]
     with code.when(((control + _DONE).update("add", 1) + 1).equals(phase_end)):
         (control + _READY).update("max", next_end)
     return reached
 
 
-def _write_relay(code: Step, control: Pointer, reached: Value, until: Variable, patience: Value) -> None:
+def _write_relay(code: CpuCode, control: Pointer, reached: Value, until: Variable, patience: Value) -> None:
     """At the start of a slice, an actor with one core offers it to those behind."""
     place = reached // convoy.SLICE_BYTES
     with code.when((control[_SLICES] > 0) & place.differs(control[_SLICE])):
         control[_SLICE] = place
         with code.when(control[_ALLOWED].equals(1) & control[_RELAY_WORDS].differs(0)):
-            outcome = code.call_step(control[_RELAY], control[_RELAY_WORDS], place, control[_SLICES], place)
+            outcome = code.call_kernel(control[_RELAY], control[_RELAY_WORDS], place, control[_SLICES], place)
             with code.when(outcome.equals(convoy.LEAVE)):
                 code.finish(0)
             with code.when(outcome.equals(convoy.SLEPT)):
                 until.value = code.clock() + patience
 
 
-def _work(code: Step) -> None:
+def _work(code: CpuCode) -> None:
     """Do items. Rank 0 gives 1 when all are done and 0 after `patience`; a helper leaves when idle that long."""
-    control, (rank, patience) = code.pointer(code.arguments[0], I64), code.arguments[1:3]
+    control = code.pointer(code.arguments[0], I64)
+    rank, patience = code.arguments[1:3]
     leads = rank.equals(0)
     base, step, spins = (Variable(code.value(-1)) for _ in range(3))
     until = Variable(code.clock() + patience)
@@ -145,7 +170,7 @@ def _work(code: Step) -> None:
                 code.call("sched_yield", I32)
 
 
-def _abandon(code: Step) -> None:
+def _abandon(code: CpuCode) -> None:
     """Hand out no more items, and wait for those in hand."""
     control = code.pointer(code.arguments[0], I64)
     claimed = (control + _NEXT).update("xchg", control[_END])
@@ -154,7 +179,7 @@ def _abandon(code: Step) -> None:
     control[_DONE] = control[_END]
 
 
-def _swap(code: Step) -> None:
+def _swap(code: CpuCode) -> None:
     address, expected, replacement = code.arguments[:3]
     with code.when(code.pointer(address, I64).swap_if(expected, replacement)):
         code.finish(1)
@@ -164,12 +189,15 @@ class Team:
     """The calling thread and its helpers. Helpers start when first needed, so a team can be forked before that."""
 
     def __init__(self, compiler: Compiler, threads: int) -> None:
-        self.compiler, self.threads = compiler, threads
+        self.compiler = compiler
+        self.threads = threads
         self._begin, self._work, self._abandon, self._swap = map(compiler.function, (_begin, _work, _abandon, _swap))
         self._block = np.zeros(80, np.int64)
-        self._control, self._address = self._block.data, self._block.ctypes.data
-        self._control[_RELAY], self._control[_SLICE] = compiler.address(Kernel(convoy.relay)), -1
-        self._alarms: list[threading.Event] = []
+        self._control = self._block.data
+        self._address = self._block.ctypes.data
+        self._control[_RELAY] = compiler.address(Kernel(convoy.relay))
+        self._control[_SLICE] = -1
+        self._wakeups: list[threading.Event] = []
 
     def join_convoys(self, words: int) -> None:
         """`words` is the address of this actor's words for `convoy.relay`."""
@@ -181,47 +209,53 @@ class Team:
         return self._control[_SLICE]
 
     def leave_convoy(self) -> None:
+        """Stop counting as a member of a convoy."""
         self._control[_SLICE] = -1
 
-    def _help(self, rank: int, alarm: threading.Event) -> None:
-        while alarm.wait():
+    def _run_helper(self, rank: int, wakeup: threading.Event) -> None:
+        while wakeup.wait():
             self._work(self._address, rank, _LINGER_NS, 0)
-            alarm.clear()
+            wakeup.clear()
 
-    def _muster(self, cores: int) -> None:
-        self._control[_ALLOWED] = cores = min(cores, self.threads)
-        while len(self._alarms) < cores - 1:
-            alarm = threading.Event()
+    def _wake_helpers(self, cores: int) -> None:
+        """Let `cores` threads work, the caller included, and start any helpers that are missing."""
+        cores = min(cores, self.threads)
+        self._control[_ALLOWED] = cores
+        while len(self._wakeups) < cores - 1:
+            wakeup = threading.Event()
             try:
-                threading.Thread(target=self._help, args=(len(self._alarms) + 1, alarm), daemon=True).start()
+                threading.Thread(target=self._run_helper, args=(len(self._wakeups) + 1, wakeup), daemon=True).start()
             except RuntimeError:  # the system allows no more, and fewer threads give the same result
                 break
-            self._alarms.append(alarm)
-        for alarm in self._alarms[: cores - 1]:
-            if not alarm.is_set():
-                alarm.set()
+            self._wakeups.append(wakeup)
+        for wakeup in self._wakeups[: cores - 1]:
+            if not wakeup.is_set():
+                wakeup.set()
 
     def swap(self, address: int, expected: int, replacement: int) -> bool:
         """Compare and swap a 64-bit word, for teams that share cores."""
         return bool(self._swap(address, expected, replacement, 0))
 
     def limit(self, cores: int) -> None:
-        """Send home the helpers beyond `cores`, once they finish the items in hand."""
+        """Stop the helpers beyond `cores`, once they finish their current items."""
         self._control[_ALLOWED] = min(cores, self._control[_ALLOWED])
 
     def run(self, schedule: Schedule, pace: Pace, tokens: int = 1, start: int = 0, steps: int | None = None) -> None:
         """Run the schedule, or its first `steps`. If `pace` raises, the work stops before the error goes on."""
         if schedule.is_long:
             self.leave_convoy()
-        control, cores = self._control, pace()
+        control = self._control
+        cores = pace()
         control[_SLICES] = schedule.slices
-        control[_TABLE], control[_MARKS] = schedule.table, schedule.marks
-        control[_TOKENS], control[_START] = tokens, start
-        self._begin(self._address, steps or len(schedule.tasks), 0, 0)
+        control[_TABLE] = schedule.table
+        control[_MARKS] = schedule.marks
+        control[_TOKENS] = tokens
+        control[_START] = start
+        self._begin(self._address, steps or len(schedule.steps), 0, 0)
         try:
-            self._muster(cores)
+            self._wake_helpers(cores)
             while not self._work(self._address, 0, SLICE_NS, 0):
-                self._muster(pace())
+                self._wake_helpers(pace())
         except BaseException:
             self._abandon(self._address, 0, 0, 0)
             raise

@@ -6,6 +6,7 @@ from functools import cache
 
 from llvmlite import binding as llvm
 from llvmlite import ir
+from typing_extensions import override
 
 from prism.kernels.cache import optimised
 from prism.kernels.emit import F16, F32, I8, I32, I64, VOID, Pointer, Type, Value
@@ -15,25 +16,32 @@ OLDEST = 80  # the first compute capability with the tensor-core and warp instru
 OVERLAPS = 90  # from here on, a launch can start while the one before it still runs
 PARAMETERS = 28
 WARP = 32
-_GLOBAL, _SHARED = 1, 3
+_GLOBAL = 1
+_SHARED = 3
 
 
-class Launch(KernelCode):
+class GpuCode(KernelCode):
+    """The code of a GPU kernel. `block` numbers the work within a token, and `token_block` the tokens."""
+
     space = _GLOBAL
 
     def __init__(self, name: str, capability: int) -> None:
         super().__init__(name, VOID, [I64] * PARAMETERS)
         self.function.calling_convention = "ptx_kernel"
-        self._overlaps, self._unread = capability >= OVERLAPS, iter(self.arguments)
-        self.thread = self._special("tid.x")
-        self.lane, self.warp = self.thread % WARP, self.thread // WARP
-        self.block, self.token_block = self._special("ctaid.x"), self._special("ctaid.y")
+        self._overlaps = capability >= OVERLAPS
+        self._unread = iter(self.arguments)
+        self.thread = self._special_register("tid.x")
+        self.lane = self.thread % WARP
+        self.warp = self.thread // WARP
+        self.block = self._special_register("ctaid.x")
+        self.token_block = self._special_register("ctaid.y")
         if self._overlaps:
             self.assembly("griddepcontrol.launch_dependents;", "", VOID)
 
-    def _special(self, register: str) -> Value:
+    def _special_register(self, register: str) -> Value:
         return self.call(f"llvm.nvvm.read.ptx.sreg.{register}", I32)
 
+    @override
     def integer(self) -> Value:
         return next(self._unread)
 
@@ -43,16 +51,21 @@ class Launch(KernelCode):
             self.assembly("griddepcontrol.wait;", "~{memory}", VOID)
 
     def shared(self, element: Type, count: int) -> Pointer:
+        """Reserve `count` elements of the block's shared memory."""
         array = ir.ArrayType(element, count)
         variable = ir.GlobalVariable(self.module, array, self.module.get_unique_name("shared"), _SHARED)
-        variable.linkage, variable.initializer, variable.align = "internal", array(ir.Undefined), 16
+        variable.linkage = "internal"
+        variable.initializer = array(ir.Undefined)
+        variable.align = 16
         variable.type = ir.PointerType(addrspace=_SHARED)
         return Pointer(self, variable, element)
 
     def sync_block(self) -> None:
+        """Wait until every thread of the block gets here."""
         self.assembly("bar.sync 0;", "~{memory}", VOID)
 
     def sync_warp(self) -> None:
+        """Wait until every lane of the warp gets here."""
         self.assembly("bar.warp.sync -1;", "~{memory}", VOID)
 
     def prefetch(self, address: Pointer, size: int) -> None:
@@ -61,12 +74,15 @@ class Launch(KernelCode):
             self.assembly(f"cp.async.bulk.prefetch.L2.global [$0], {size};", "l", VOID, address)
 
     def half(self, value: Value) -> Value:
+        """The float32s of half floats that are given as bits."""
         return value.view(F16).to(F32)
 
     def exp(self, value: Value) -> Value:
+        """e**x, by the GPU's approximate instruction."""
         return self.assembly("ex2.approx.ftz.f32 $0, $1;", "=f,f", F32, value * math.log2(math.e))
 
     def silu(self, value: Value) -> Value:
+        """x * sigmoid(x), by the GPU's approximate instructions."""
         return value * self.assembly("rcp.approx.ftz.f32 $0, $1;", "=f,f", F32, self.exp(0 - value) + 1)
 
     def look_up(self, table: Sequence[int], indices: Value) -> Value:
@@ -81,12 +97,13 @@ class Launch(KernelCode):
         return picked(next(halves), next(halves), (nibbles.shifted_down(1) & 0x4444) | 0x3210)
 
     def warp_sum(self, value: Value) -> Value:
-        """Every lane gets the same bits."""
+        """The sum of a float over the warp. Every lane gets the same bits."""
         for distance in (16, 8, 4, 2, 1):
             value += self.assembly(f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;", "=f,f", F32, value)
         return value
 
     def warp_fold(self, operation: str, integer: Value) -> Value:
+        """The `add` or `max` of an int32 over the warp."""
         return self.assembly(f"redux.sync.{operation}.s32 $0, $1, -1;", "=r,r", I32, integer)
 
     def tile_product(self, sums: Sequence[Value], a: Sequence[Value], b: Sequence[Value]) -> list[Value]:
@@ -106,7 +123,8 @@ def _machine(capability: int) -> llvm.TargetMachine:
 
 
 def ptx(kernel: Kernel, capability: int, threads: int) -> str:
-    code = Launch(kernel.symbol, capability)
+    """Compile a kernel to PTX, for blocks of `threads` threads."""
+    code = GpuCode(kernel.symbol, capability)
     kernel.write(code, *kernel.constants)
     code.finish()
     text = str(_machine(capability).emit_assembly(optimised(code.module, _machine(capability))))

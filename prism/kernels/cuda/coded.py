@@ -11,9 +11,10 @@ from functools import reduce
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import override
 
-from prism.kernels.cuda.code import WARP, Launch
-from prism.kernels.cuda.layouts import SLAB, SUMS, TILE, UNIT, Layout, Sums, padded, words
+from prism.kernels.cuda.code import WARP, GpuCode
+from prism.kernels.cuda.layouts import SLAB, SUMS, TILE, UNIT, Sums, TileLayout, padded, words
 from prism.kernels.emit import F32, I8, I16, I32, Pointer, Value
 from prism.kernels.integers import Word, factor, quad_codes
 from prism.kernels.matrix import RUN, Blocks, Integers, Levels
@@ -26,7 +27,7 @@ Scaling = Callable[[Value, Value, Value, Value], Value]
 """From a part's sum of code * activation, its sum of activations, their unit and a total, to the new total."""
 
 
-class _CodedLayout(Layout):
+class _CodedLayout(TileLayout):
     @property
     @abstractmethod
     def _parts(self) -> int: ...
@@ -36,19 +37,22 @@ class _CodedLayout(Layout):
         """Those that a register covers in lane `lane` of a row's four, and the bits by which its codes are raised."""
 
     @abstractmethod
-    def _weights(self, code: Launch, fetched: list[Value], half: int) -> tuple[list[Value], list[Scaling]]:
+    def _weights(self, code: GpuCode, fetched: list[Value], half: int) -> tuple[list[Value], list[Scaling]]:
         """A row's registers, and each part's scaling."""
 
     @property
-    def _facts(self) -> int:
+    def _header_words(self) -> int:
         return round_up(SUMS + self._parts, 4)
 
     @property
+    @override
     def record_words(self) -> int:
-        return self._facts + 2 * WARP
+        return self._header_words + 2 * WARP
 
-    def write_prepare(self, code: Launch, read: Callable[[Value], Value], record: Pointer) -> None:
-        register, lane = code.lane // 4, code.lane % 4
+    @override
+    def write_prepare(self, code: GpuCode, read: Callable[[Value], Value], record: Pointer) -> None:
+        register = code.lane // 4
+        lane = code.lane % 4
         columns, shift = self._columns(register, lane)
         values = list(map(read, columns))
         # Compared as integers, so that NaN wins.
@@ -58,35 +62,45 @@ class _CodedLayout(Layout):
         ]
         for digit, numbers in enumerate((rounded, [(number + 128) >> 8 for number in rounded])):
             packed = reduce(operator.or_, ((number & 255) << (8 * byte) for byte, number in enumerate(numbers)))
-            record[self._facts + digit * WARP + lane * _REGISTERS + register] = packed
+            record[self._header_words + digit * WARP + lane * _REGISTERS + register] = packed
         record.view(F32)[UNIT] = largest * (1 / _LARGEST)
         total = reduce(Value.__add__, rounded) << shift
         for part in range(self._parts):
             within = total.where((register * self._parts // _REGISTERS).equals(part), 0)
             record.view(F32)[SUMS + part] = code.warp_fold("add", within).to(F32)
 
+    @override
     def write_multiply(
         self,
-        code: Launch,
+        code: GpuCode,
         pieces: Sequence[tuple[Pointer, list[Value]]],
         record: Callable[[int, Value], Pointer],
         sums: Sums,
     ) -> None:
-        column, lane, each, zero = code.lane // 4, code.lane % 4, _REGISTERS // self._parts, code.zeros(I32)
+        column = code.lane // 4
+        lane = code.lane % 4
+        each = _REGISTERS // self._parts
+        zero = code.zeros(I32)
         rows = [[self._weights(code, fetched, half) for half in range(2)] for _, fetched in pieces]
         for tokens in range(len(sums[0])):
-            x = words(record(tokens, column // 2) + (column % 2 * WARP + lane * _REGISTERS + self._facts), _REGISTERS)
-            facts = [word.view(F32) for word in words(record(tokens, lane), self._facts)]
+            x = words(
+                record(tokens, column // 2) + (column % 2 * WARP + lane * _REGISTERS + self._header_words), _REGISTERS
+            )
+            header = [word.view(F32) for word in words(record(tokens, lane), self._header_words)]
             for halves, totals in zip(rows, sums, strict=True):
                 for part in range(self._parts):
                     digits = [zero] * 4
                     for first in range(part * each, (part + 1) * each, 2):
-                        # A part of one register leaves half of the product empty.
-                        pair, inputs = [first, first + (each > 1)], [x[first], x[first + 1] if each > 1 else zero]
+                        if each > 1:
+                            pair = [first, first + 1]
+                            inputs = [x[first], x[first + 1]]
+                        else:  # a part of one register leaves half of the product empty
+                            pair = [first, first]
+                            inputs = [x[first], zero]
                         digits = code.tile_product(digits, [row[0][index] for index in pair for row in halves], inputs)
                     for half, total in enumerate(totals[tokens]):
                         exact = (digits[2 * half] + digits[2 * half + 1] * 256).to(F32)
-                        total.value = halves[half][1][part](exact, facts[SUMS + part], facts[UNIT], total.value)
+                        total.value = halves[half][1][part](exact, header[SUMS + part], header[UNIT], total.value)
 
 
 @dataclass(frozen=True)
@@ -94,6 +108,7 @@ class LevelLayout(_CodedLayout):
     """Masking a word of codes gives a register, times a power of two that the activations were divided by."""
 
     coding: Levels
+    """The levels that codes stand for."""
 
     @property
     def _parts(self) -> int:
@@ -108,16 +123,20 @@ class LevelLayout(_CodedLayout):
         return TILE * SLAB * self.coding.bits // 8
 
     @property
+    @override
     def piece_bytes(self) -> int:
         return self._code_bytes + 2 * TILE * self._groups
 
     @property
+    @override
     def fetched_words(self) -> int:
         return 2 * self.coding.bits + self._groups
 
+    @override
     def pack(self, blocks: Blocks, slabs: int) -> NDArray[np.uint8]:
         assert blocks.scales is not None
-        bits, tiles = self.coding.bits, len(blocks.codes) // TILE
+        bits = self.coding.bits
+        tiles = len(blocks.codes) // TILE
         codes = padded(blocks.codes, slabs * 16 * bits).view(np.uint32).reshape(tiles, 2, 8, slabs, bits, 4)
         scales = padded(blocks.scales, slabs * self._groups).reshape(tiles, 2, 8, slabs, self._groups)
         parts = codes.transpose(0, 3, 2, 5, 1, 4), scales.transpose(0, 3, 2, 4, 1)
@@ -126,19 +145,23 @@ class LevelLayout(_CodedLayout):
         )
 
     def _columns(self, register: Value, lane: Value) -> tuple[list[Value], Value]:
-        bits, each = self.coding.bits, 8 // self.coding.bits  # registers that one word of codes gives
+        bits = self.coding.bits
+        each = 8 // bits  # registers that one word of codes gives
         first = (register // each * 4 + lane) * (32 // bits) + register % each
         return [first + byte * each for byte in range(4)], register % each * bits % 4
 
-    def write_fetch(self, code: Launch, piece: Pointer) -> list[Value]:
+    @override
+    def write_fetch(self, code: GpuCode, piece: Pointer) -> list[Value]:
         codes = words(piece + code.lane * (8 * self.coding.bits), 2 * self.coding.bits)
         return codes + words(piece + (code.lane // 4 * (4 * self._groups) + self._code_bytes), self._groups)
 
-    def _weights(self, code: Launch, fetched: list[Value], half: int) -> tuple[list[Value], list[Scaling]]:
-        bits, (lowest, second, *_) = self.coding.bits, self.coding.levels
+    def _weights(self, code: GpuCode, fetched: list[Value], half: int) -> tuple[list[Value], list[Scaling]]:
+        bits = self.coding.bits
+        (lowest, second, *_) = self.coding.levels
 
         def register(index: int) -> Value:
-            word, shift = fetched[half * bits + index * bits // 8], index * bits % 8
+            word = fetched[half * bits + index * bits // 8]
+            shift = index * bits % 8
             return word.shifted_down(shift // 4 * 4) & (0x01010101 * ((1 << bits) - 1) << shift % 4)
 
         def scaling(part: int) -> Scaling:
@@ -147,8 +170,11 @@ class LevelLayout(_CodedLayout):
 
         return list(map(register, range(_REGISTERS))), list(map(scaling, range(self._parts)))
 
-    def write_weight(self, code: Launch, piece: Pointer, row: Value, column: Value) -> Value:
-        bits, word, (lowest, second, *_) = self.coding.bits, column * self.coding.bits // 32, self.coding.levels
+    @override
+    def write_weight(self, code: GpuCode, piece: Pointer, row: Value, column: Value) -> Value:
+        bits = self.coding.bits
+        word = column * self.coding.bits // 32
+        (lowest, second, *_) = self.coding.levels
         codes = piece.view(I32)[((row % 8 * 4 + word % 4) * 2 + row // 8) * bits + word // 4]
         level: Value = (codes.shifted_down(column * bits % 32) & (2**bits - 1)) * (second - lowest) + lowest
         scales = (piece + self._code_bytes).view(I16)
@@ -160,6 +186,7 @@ class IntegerLayout(_CodedLayout):
     """A row of a piece is the words of four runs, then its factors, then its scales. Rows g and g + 8 lie together."""
 
     coding: Integers
+    """How the integers are packed and scaled."""
 
     @property
     def _parts(self) -> int:
@@ -171,23 +198,28 @@ class IntegerLayout(_CodedLayout):
 
     @property
     def _scales_at(self) -> int:
-        return self._factors_at + (self._parts // 4 * self.coding.scales if self.coding.parts > 1 else 0)
+        factor_words = self._parts // 4 * self.coding.scales if self.coding.parts > 1 else 0
+        return self._factors_at + factor_words
 
     @property
     def _words(self) -> int:
         return self._scales_at + -(-max(1, SLAB // self.coding.group) * self.coding.scales // 2)
 
     @property
+    @override
     def piece_bytes(self) -> int:
         return 4 * TILE * self._words
 
     @property
+    @override
     def fetched_words(self) -> int:
         return 2 * (_REGISTERS + self._words - self._factors_at)
 
+    @override
     def pack(self, blocks: Blocks, slabs: int) -> NDArray[np.uint8]:
         assert blocks.scales is not None
-        coding, rows = self.coding, len(blocks.codes)
+        coding = self.coding
+        rows = len(blocks.codes)
         codes, factors = np.split(blocks.codes, [4 * coding.runs * coding.bits], 2)
         fields = [padded(codes, 4 * slabs * self._factors_at).reshape(rows, slabs, -1)]
         if coding.parts > 1:  # a group covers several slabs, and each gets its share of the factors
@@ -199,23 +231,22 @@ class IntegerLayout(_CodedLayout):
         else:
             scales = padded(blocks.scales, slabs * self._parts * coding.scales).reshape(rows, slabs, -1)
         fields.append(np.pad(scales, ((0, 0), (0, 0), (0, scales.shape[2] % 2))).view(np.uint8))
-        row_words = (
-            np.ascontiguousarray(np.concatenate(fields, 2)).view(np.uint32).reshape(-1, 2, 8, slabs, self._words)
-        )
-        return (
-            np.ascontiguousarray(row_words.transpose(0, 3, 4, 2, 1)).reshape(len(row_words), slabs, -1).view(np.uint8)
-        )
+        joined = np.ascontiguousarray(np.concatenate(fields, 2))  # (rows, slabs, bytes)
+        row_words = joined.view(np.uint32).reshape(-1, 2, 8, slabs, self._words)  # (tiles, halves, rows, slabs, words)
+        pieces = np.ascontiguousarray(row_words.transpose(0, 3, 4, 2, 1))  # (tiles, slabs, words, rows, halves)
+        return pieces.reshape(len(pieces), slabs, -1).view(np.uint8)
 
     def _columns(self, register: Value, lane: Value) -> tuple[list[Value], Value]:
         return [register * 16 + lane * 4 + byte for byte in range(4)], lane.like(0)
 
-    def _levels(self, code: Launch, word: Word, run: Value | int, quad: Value) -> Value:
+    def _levels(self, code: GpuCode, word: Word, run: Value | int, quad: Value) -> Value:
         codes = quad_codes(self.coding, lambda number: word(number + run * self.coding.bits), quad)
         return code.look_up(self.coding.table, codes) if self.coding.table else codes
 
-    def _scales(self, code: Launch, word: Word, part: Value | int) -> list[Value]:
+    def _scales(self, code: GpuCode, word: Word, part: Value | int) -> list[Value]:
         """A part's scale, and its minimum if it has one."""
-        coding, scales = self.coding, []
+        coding = self.coding
+        scales = []
         for kind in range(coding.scales):
             index = kind if coding.parts > 1 else part * coding.scales + kind
             scale = code.half(word(index // 2 + self._scales_at).shifted_down(index % 2 * 16).to(I16))
@@ -224,7 +255,7 @@ class IntegerLayout(_CodedLayout):
             scales.append(scale)
         return scales
 
-    def write_fetch(self, code: Launch, piece: Pointer) -> list[Value]:
+    def write_fetch(self, code: GpuCode, piece: Pointer) -> list[Value]:
         """For each row, its registers and then the words that follow its codes."""
         fetched = []
         for half in range(2):
@@ -238,8 +269,9 @@ class IntegerLayout(_CodedLayout):
             fetched += map(word, range(self._factors_at, self._words))
         return fetched
 
-    def _weights(self, code: Launch, fetched: list[Value], half: int) -> tuple[list[Value], list[Scaling]]:
-        row, zero = fetched[half * len(fetched) // 2 :], self.coding.zero
+    def _weights(self, code: GpuCode, fetched: list[Value], half: int) -> tuple[list[Value], list[Scaling]]:
+        row = fetched[half * len(fetched) // 2 :]
+        zero = self.coding.zero
 
         def word(number: Value | int) -> Value:
             assert isinstance(number, int)
@@ -256,7 +288,8 @@ class IntegerLayout(_CodedLayout):
 
         return row[:_REGISTERS], list(map(scaling, range(self._parts)))
 
-    def write_weight(self, code: Launch, piece: Pointer, row: Value, column: Value) -> Value:
+    @override
+    def write_weight(self, code: GpuCode, piece: Pointer, row: Value, column: Value) -> Value:
         def word(number: Value | int) -> Value:
             return piece.view(I32)[row % 8 * 2 + row // 8 + number * TILE]
 

@@ -15,7 +15,7 @@ from prism.kernels.cuda.code import OLDEST
 T = TypeVar("T")
 
 
-class Driver:
+class CudaDriver:
     """`driver.MemAlloc(size)` calls `cuMemAlloc`, raises on an error and gives the results."""
 
     def __init__(self) -> None:
@@ -37,11 +37,14 @@ class Driver:
         return call
 
     def enter(self, index: int) -> None:
+        """Make the primary context of GPU number `index` current in this thread."""
         self.Init(0)
         self.CtxSetCurrent(self.DevicePrimaryCtxRetain(self.DeviceGet(index)))
 
     def assemble(self, ptx: str) -> bytes:
-        linker, text = self.LinkCreate(0, [], []), ptx.encode() + b"\0"
+        """Turn PTX into machine code for the current GPU."""
+        linker = self.LinkCreate(0, [], [])
+        text = ptx.encode() + b"\0"
         self.LinkAddData(linker, self.api.CUjitInputType.CU_JIT_INPUT_PTX, text, len(text), b"kernel", 0, [], [])
         code = ctypes.string_at(*self.LinkComplete(linker))
         self.LinkDestroy(linker)
@@ -54,45 +57,59 @@ def in_a_fork(work: Callable[[], tuple[T, list[int]]], kind: type[T]) -> tuple[T
 
     def run() -> None:
         try:
-            (result, descriptors), problem = work(), None
+            result, descriptors = work()
+            problem = None
         except (ModelError, SessionFault, OSError) as error:
-            result, descriptors, problem = None, [], str(error)
+            result = None
+            descriptors = []
+            problem = str(error)
         socket.send_fds(far, [b"."], descriptors)
         far.sendall(msgspec.msgpack.encode((problem, result)))
 
     with near, near.makefile("rb") as file:
         with far:
-            (child := multiprocessing.get_context("fork").Process(target=run)).start()
-        descriptors, data = socket.recv_fds(near, 1, 4)[1], file.read()
+            child = multiprocessing.get_context("fork").Process(target=run)
+            child.start()
+        descriptors = socket.recv_fds(near, 1, 4)[1]
+        data = file.read()
     child.join()
     status = child.exitcode
     child.close()
-    problem, result = (
-        msgspec.msgpack.decode(data) if not status else (f"the GPU's driver ended with status {status}", None)
-    )
+    if status:
+        raise ModelError(f"the GPU's driver ended with status {status}")
+    problem, result = msgspec.msgpack.decode(data)
     if problem:
         raise ModelError(problem)
     return msgspec.convert(result, kind), descriptors
 
 
 class Gpu(msgspec.Struct, frozen=True):
+    """A GPU as the driver describes it."""
+
     index: int
+    """Its number among those that CUDA_VISIBLE_DEVICES lets through."""
     name: str
-    capability: int  # 90 for 9.0
+    """Its product name."""
+    capability: int
+    """Its compute capability times ten: 90 for 9.0."""
     memory: int
+    """Its total memory, in bytes."""
     driver: int
+    """The driver's version."""
 
     @property
     def usable(self) -> bool:
+        """Whether it has the instructions that Prism's kernels need."""
         return self.capability >= OLDEST
 
 
 def find_gpus() -> list[Gpu]:
     """The GPUs that CUDA_VISIBLE_DEVICES lets through. Raises `ModelError` if there are none."""
-    driver = Driver()
+    driver = CudaDriver()
 
     def describe(index: int) -> Gpu:
-        device, attributes = driver.DeviceGet(index), driver.api.CUdevice_attribute
+        device = driver.DeviceGet(index)
+        attributes = driver.api.CUdevice_attribute
         major = driver.DeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
         minor = driver.DeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
         name = driver.DeviceGetName(256, device).partition(b"\0")[0].decode()
@@ -111,6 +128,8 @@ def find_gpus() -> list[Gpu]:
 
 
 def choose_gpu() -> Gpu:
-    if gpu := next((gpu for gpu in find_gpus() if gpu.usable), None):
-        return gpu
+    """The first usable GPU. Raises `ModelError` if there is none."""
+    for gpu in find_gpus():
+        if gpu.usable:
+            return gpu
     raise ModelError(f"no GPU was found with compute capability {OLDEST / 10} or later")

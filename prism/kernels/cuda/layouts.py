@@ -11,59 +11,68 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import override
 
-from prism.kernels.cuda.code import WARP, Launch
+from prism.kernels.cuda.code import WARP, GpuCode
 from prism.kernels.emit import F32, I16, I32, Pointer, Value, Variable
 from prism.kernels.matrix import Blocks, Floats
 
-TILE, SLAB, TOKENS = 16, 128, 4
+TILE = 16
+SLAB = 128
+TOKENS = 4
 UNIT, SQUARES, SUMS = range(3)  # the floats that a record starts with
-_FACTS = 4
+_HEADER_WORDS = 4
 
 Sums = Sequence[Sequence[Sequence[Variable]]]  # by tile, group of tokens, and half of the tile
 
 
-def words(place: Pointer, count: int) -> list[Value]:
+def words(address: Pointer, count: int) -> list[Value]:
     """32-bit words, in the widest aligned loads."""
     width = min(count, 4)
-    loads = [(place.view(I32) + first).load(width, aligned=True) for first in range(0, count, width)]
+    loads = [(address.view(I32) + first).load(width, aligned=True) for first in range(0, count, width)]
     return [load.lane(index) if width > 1 else load for load in loads for index in range(width)]
 
 
 def padded(array: NDArray[Any], length: int) -> NDArray[Any]:
+    """Flatten each row, and pad it with zeros to `length` elements."""
     rows = array.reshape(len(array), -1)
     return np.pad(rows, ((0, 0), (0, length - rows.shape[1])))
 
 
-class Layout(ABC):
-    @property
-    @abstractmethod
-    def piece_bytes(self) -> int: ...
+class TileLayout(ABC):
+    """How the matrices of one coding lie in GPU memory, and the code that multiplies by them."""
 
     @property
     @abstractmethod
-    def record_words(self) -> int: ...
+    def piece_bytes(self) -> int:
+        """The bytes of weights in one tile of one slab."""
+
+    @property
+    @abstractmethod
+    def record_words(self) -> int:
+        """The 32-bit words of prepared activations for one slab of one token."""
 
     @property
     @abstractmethod
     def fetched_words(self) -> int:
-        """What `write_fetch` keeps in each thread's registers."""
+        """How many words `write_fetch` keeps in each thread's registers."""
 
     @abstractmethod
     def pack(self, blocks: Blocks, slabs: int) -> NDArray[np.uint8]:
         """Whole tiles as (tiles, slabs, piece_bytes)."""
 
     @abstractmethod
-    def write_prepare(self, code: Launch, read: Callable[[Value], Value], record: Pointer) -> None:
+    def write_prepare(self, code: GpuCode, read: Callable[[Value], Value], record: Pointer) -> None:
         """Fill a record from the 128 activations that `read` gives by column."""
 
     @abstractmethod
-    def write_fetch(self, code: Launch, piece: Pointer) -> list[Value]: ...
+    def write_fetch(self, code: GpuCode, piece: Pointer) -> list[Value]:
+        """Load this lane's share of a piece into registers."""
 
     @abstractmethod
     def write_multiply(
         self,
-        code: Launch,
+        code: GpuCode,
         pieces: Sequence[tuple[Pointer, list[Value]]],
         record: Callable[[int, Value], Pointer],
         sums: Sums,
@@ -71,18 +80,21 @@ class Layout(ABC):
         """Add fetched pieces times `record(group of tokens, token in it)` to the sums."""
 
     @abstractmethod
-    def write_weight(self, code: Launch, piece: Pointer, row: Value, column: Value) -> Value: ...
+    def write_weight(self, code: GpuCode, piece: Pointer, row: Value, column: Value) -> Value:
+        """One weight of a piece, as a float32."""
 
 
 @dataclass(frozen=True)
-class FloatLayout(Layout):
+class FloatLayout(TileLayout):
     """A piece holds 16 bytes of each row in turn."""
 
     coding: Floats
-    record_words = _FACTS + SLAB
+    """The floating-point format."""
+    record_words = _HEADER_WORDS + SLAB
     fetched_words = 0
 
     @property
+    @override
     def piece_bytes(self) -> int:
         return TILE * SLAB * self.coding.bits // 8
 
@@ -90,31 +102,36 @@ class FloatLayout(Layout):
     def _run(self) -> int:
         return 128 // self.coding.bits
 
+    @override
     def pack(self, blocks: Blocks, slabs: int) -> NDArray[np.uint8]:
         runs = padded(blocks.codes, slabs * 16 * self.coding.bits).reshape(len(blocks.codes) // TILE, TILE, -1, 16)
         return np.ascontiguousarray(runs.transpose(0, 2, 1, 3), np.uint8).reshape(len(runs), slabs, -1)
 
-    def write_prepare(self, code: Launch, read: Callable[[Value], Value], record: Pointer) -> None:
+    @override
+    def write_prepare(self, code: GpuCode, read: Callable[[Value], Value], record: Pointer) -> None:
         for first in range(0, SLAB, WARP):
-            record.view(F32)[code.lane + (_FACTS + first)] = read(code.lane + first)
+            record.view(F32)[code.lane + (_HEADER_WORDS + first)] = read(code.lane + first)
 
-    def write_fetch(self, code: Launch, piece: Pointer) -> list[Value]:
+    @override
+    def write_fetch(self, code: GpuCode, piece: Pointer) -> list[Value]:
         return []
 
-    def _load(self, code: Launch, place: Pointer, lanes: int) -> Value:
-        bits = place.view(I32 if self.coding.bits == 32 else I16).load(lanes, aligned=True)
+    def _load(self, code: GpuCode, address: Pointer, lanes: int) -> Value:
+        bits = address.view(I32 if self.coding.bits == 32 else I16).load(lanes, aligned=True)
         return code.half(bits) if self.coding.kind == "f16" else (bits.to(I32) << (32 - self.coding.bits)).view(F32)
 
+    @override
     def write_multiply(
         self,
-        code: Launch,
+        code: GpuCode,
         pieces: Sequence[tuple[Pointer, list[Value]]],
         record: Callable[[int, Value], Pointer],
         sums: Sums,
     ) -> None:
         with code.loop(0, code.value(SLAB // self._run, I32)) as run:
             inputs = [
-                words(record(n, code.lane % 4) + (run * self._run + _FACTS), self._run) for n in range(len(sums[0]))
+                words(record(n, code.lane % 4) + (run * self._run + _HEADER_WORDS), self._run)
+                for n in range(len(sums[0]))
             ]
             for (piece, _), totals in zip(pieces, sums, strict=True):
                 for half in range(2):
@@ -123,7 +140,7 @@ class FloatLayout(Layout):
                         for index, word in enumerate(x):
                             total[half].value = weights.lane(index).fma(word.view(F32), total[half].value)
 
-    def write_weight(self, code: Launch, piece: Pointer, row: Value, column: Value) -> Value:
-        return self._load(
-            code, piece + ((column // self._run * TILE + row) * 16 + column % self._run * (16 // self._run)), 1
-        )
+    @override
+    def write_weight(self, code: GpuCode, piece: Pointer, row: Value, column: Value) -> Value:
+        offset = (column // self._run * TILE + row) * 16 + column % self._run * (16 // self._run)
+        return self._load(code, piece + offset, 1)

@@ -9,8 +9,8 @@ from prism.errors import ModelError
 from prism.kernels.cuda import attention, products
 from prism.kernels.cuda.code import WARP
 from prism.kernels.cuda.coded import IntegerLayout, LevelLayout
-from prism.kernels.cuda.layouts import SLAB, TILE, FloatLayout, Layout
-from prism.kernels.cuda.products import MOST_MATRICES, MOST_TILES, PROMPT_TOKENS, THREADS, Source
+from prism.kernels.cuda.layouts import SLAB, TILE, FloatLayout, TileLayout
+from prism.kernels.cuda.products import MOST_MATRICES, MOST_TILES, PROMPT_TOKENS, THREADS, ProductInput
 from prism.kernels.kernel import Kernel, Rotation
 from prism.kernels.matrix import Coding, Floats, Levels, Matrix
 from prism.kernels.memory import round_up
@@ -35,31 +35,44 @@ _ENOUGH_BLOCKS = 128  # about one for each multiprocessor
 Weights: TypeAlias = Callable[[Matrix | Vector | Rotary | None], int]
 
 
-class Places(NamedTuple):
-    """Addresses on the GPU."""
+class GpuAddresses(NamedTuple):
+    """Where a program's memory lies on the GPU."""
 
     weights: Weights
+    """Gives the address of a matrix or a constant. `None` gives a row of zeros."""
     frame: int
+    """The current pass's token count, first position and token ids."""
     scratch: int
+    """Working memory."""
     cache: int
+    """The KV cache."""
 
 
 @dataclass(frozen=True, eq=False)
-class Launch:
+class KernelLaunch:
+    """A kernel with its arguments and its grid."""
+
     kernel: Kernel
+    """The code that each thread runs."""
     arguments: Sequence[int]
+    """The 64-bit words that the kernel takes, in order."""
     blocks: int
-    span: int | None  # tokens in a block, or None if it sees one token however many the pass has
+    """The blocks for each span of tokens."""
+    span: int | None
+    """The tokens in a block, or None if it sees one token however many the pass has."""
     threads: int = THREADS
+    """The threads in a block."""
 
 
-def layout_for(coding: Coding) -> Layout:
+def layout_for(coding: Coding) -> TileLayout:
+    """The layout in which the GPU keeps matrices of this coding."""
     if isinstance(coding, Floats):
         return FloatLayout(coding)
     return LevelLayout(coding) if isinstance(coding, Levels) else IntegerLayout(coding)
 
 
 def check_supported(plan: Plan) -> None:
+    """Raise `ModelError` if the plan has an operation for which the GPU has no kernel."""
     folded = {op.out for op in plan.operations if isinstance(op, Norm | Pointwise)}
     for op in plan.operations:
         match op:
@@ -77,11 +90,13 @@ def check_supported(plan: Plan) -> None:
             raise ModelError("the GPU runs only dense llama, qwen2 and qwen3 models with no Hadamard transform")
 
 
-def attention_shape(operation: Attend) -> attention.Shape:
-    return attention.Shape(operation.heads, Rotation.of(operation))
+def attention_shape(operation: Attend) -> attention.AttentionShape:
+    """What the attention kernels of this layer are specialised for."""
+    return attention.AttentionShape(operation.heads, Rotation.of(operation))
 
 
 def block_bytes(plan: Plan) -> int:
+    """The size of one block of the KV cache, for all layers."""
     return sum(2 * attention_shape(op).layer_halves for op in plan.operations if isinstance(op, Attend))
 
 
@@ -89,48 +104,59 @@ def _stride(x: Activations) -> int:
     return round_up(x.width, SLAB)
 
 
-class Lowering:
+def _launch_key(op: Operation) -> object:
+    """Neighbouring products with the same input and coding share a launch."""
+    return (op.x, op.matrix.coding) if isinstance(op, Product) else op
+
+
+class CudaLowering:
     """The launches for passes of up to `tokens` tokens."""
 
-    def __init__(self, plan: Plan, tokens: int, places: Places) -> None:
-        self._tokens, self._places, self._block_bytes = tokens, places, block_bytes(plan)
+    def __init__(self, plan: Plan, tokens: int, addresses: GpuAddresses) -> None:
+        self._tokens = tokens
+        self._addresses = addresses
+        self._block_bytes = block_bytes(plan)
         self._folded = {op.out: op for op in plan.operations if isinstance(op, Norm | Pointwise)}
         self._slots = plan.slots(self._reads)
         sizes = {slot: 4 * _stride(slot) * (1 if slot.last_only else tokens) for slot in self._slots.values()}
-        starts = list(accumulate(sizes.values(), initial=places.scratch))
-        self._addresses, self._records = dict(zip(sizes, starts, strict=False)), starts[-1]
-        self.scratch_bytes = self._records - places.scratch
+        starts = list(accumulate(sizes.values(), initial=addresses.scratch))
+        self._slot_addresses = dict(zip(sizes, starts, strict=False))
+        self._records = starts[-1]
+        self.scratch_bytes = self._records - addresses.scratch
         self.logits = self._rows(plan.logits)[0]
-        self.launches: list[Launch] = []
+        self.launches: list[KernelLaunch] = []
         self.body_launches: int | None = None
         self._cache_offset = 0
-        for _, group in groupby(
-            plan.operations, lambda op: (op.x, op.matrix.coding) if isinstance(op, Product) else op
-        ):
+        for _, group in groupby(plan.operations, _launch_key):
             self._lower(list(group))
 
     def _reads(self, operation: Operation) -> list[Activations]:
-        return [y for x in inputs(operation) for y in (x, *(inputs(self._folded[x]) if x in self._folded else ()))]
+        """An operation's inputs, and those of any norm or gate that is folded into it."""
+        reads = []
+        for x in inputs(operation):
+            reads.append(x)
+            if x in self._folded:
+                reads += inputs(self._folded[x])
+        return reads
 
     def _rows(self, x: Activations) -> tuple[int, int]:
         assert x not in self._folded, "only a product can read a norm or a gate"
-        return self._addresses[self._slots[x]], _stride(x)
+        return self._slot_addresses[self._slots[x]], _stride(x)
 
     def _lower(self, group: list[Operation]) -> None:
-        frame, op = self._places.frame, group[0]
+        frame = self._addresses.frame
+        op = group[0]
         arguments: tuple[int, ...]
         match op:
             case Embed():
                 kernel = Kernel(products.embed, (layout_for(op.table.coding), op.out.width))
-                arguments = frame, self._places.weights(op.table), *self._rows(op.out)
-                self.launches.append(Launch(kernel, arguments, -(-op.out.width // THREADS), 1))
+                arguments = frame, self._addresses.weights(op.table), *self._rows(op.out)
+                self.launches.append(KernelLaunch(kernel, arguments, -(-op.out.width // THREADS), 1))
             case Last():
                 self.body_launches = len(self.launches)
-                kernel, arguments = (
-                    Kernel(products.last_row, (op.x.width,)),
-                    (frame, *self._rows(op.x), *self._rows(op.out)),
-                )
-                self.launches.append(Launch(kernel, arguments, -(-op.out.width // THREADS), None))
+                kernel = Kernel(products.last_row, (op.x.width,))
+                arguments = (frame, *self._rows(op.x), *self._rows(op.out))
+                self.launches.append(KernelLaunch(kernel, arguments, -(-op.out.width // THREADS), None))
             case Norm() | Pointwise():
                 pass  # the products that follow do it
             case Product():
@@ -140,47 +166,62 @@ class Lowering:
             case Attend():
                 self._attend(op)
 
-    def _source(self, x: Activations) -> tuple[Source, list[int]]:
+    def _source(self, x: Activations) -> tuple[ProductInput, list[int]]:
         match self._folded.get(x):
             case Norm() as norm:
-                return Source(x.width, norm.epsilon), [*self._rows(norm.x), self._places.weights(norm.weight), 0]
+                return ProductInput(x.width, norm.epsilon), [
+                    *self._rows(norm.x),
+                    self._addresses.weights(norm.weight),
+                    0,
+                ]
             case Pointwise() as gate:
-                return Source(x.width, gated=True), [*self._rows(gate.x), *self._rows(gate.y)]
-        return Source(x.width), [*self._rows(x), 0, 0]
+                return ProductInput(x.width, gated=True), [*self._rows(gate.x), *self._rows(gate.y)]
+        return ProductInput(x.width), [*self._rows(x), 0, 0]
 
     def _products(self, group: list[Product]) -> None:
-        weights, layout = self._places.weights, layout_for(group[0].matrix.coding)
+        weights = self._addresses.weights
+        layout = layout_for(group[0].matrix.coding)
         source, reading = self._source(group[0].x)
-        one_token, rows = self._tokens == 1 or group[0].x.last_only, sum(op.matrix.rows for op in group)
+        one_token = self._tokens == 1 or group[0].x.last_only
+        rows = sum(op.matrix.rows for op in group)
         tiles = next((n for n in (MOST_TILES, 2) if not one_token or rows >= _ENOUGH_BLOCKS * n * TILE), 1)
-        blocks, matrices = 0, []
+        blocks = 0
+        matrices = []
         for op in group:
             residual = self._rows(op.residual) if op.residual else (weights(None), 0)
             matrices += [blocks, weights(op.matrix), weights(op.bias), *residual, *self._rows(op.out)]
             blocks += -(-op.matrix.rows // (tiles * TILE))
         constants = layout, source, tiles, len(group)
         end = self._records + 4 * self._tokens * source.slabs * layout.record_words
-        self.scratch_bytes = max(self.scratch_bytes, end - self._places.scratch)
-        kernel, warps = Kernel(products.prepare, (layout, source)), products.PREPARING_WARPS
+        self.scratch_bytes = max(self.scratch_bytes, end - self._addresses.scratch)
+        kernel = Kernel(products.prepare, (layout, source))
+        warps = products.PREPARING_WARPS
         self.launches.append(
-            Launch(kernel, [*reading, self._records], -(-source.slabs // warps), None if one_token else 1, warps * WARP)
+            KernelLaunch(
+                kernel, [*reading, self._records], -(-source.slabs // warps), None if one_token else 1, warps * WARP
+            )
         )
         if one_token:
             self.launches.append(
-                Launch(Kernel(products.multiply_token, constants), [self._records, *matrices], blocks, None)
+                KernelLaunch(Kernel(products.multiply_token, constants), [self._records, *matrices], blocks, None)
             )
         else:
-            arguments = [self._places.frame, self._records, *matrices]
-            self.launches.append(Launch(Kernel(products.multiply_prompt, constants), arguments, blocks, PROMPT_TOKENS))
+            arguments = [self._addresses.frame, self._records, *matrices]
+            self.launches.append(
+                KernelLaunch(Kernel(products.multiply_prompt, constants), arguments, blocks, PROMPT_TOKENS)
+            )
 
     def _attend(self, op: Attend) -> None:
         assert op.k and op.v
-        shape, places = attention_shape(op), self._places
-        arguments = [places.frame, *self._rows(op.q), *self._rows(op.k), *self._rows(op.v)]
-        arguments += [places.cache + self._cache_offset, self._block_bytes // 2]
-        arguments += map(places.weights, (op.rotary, *(op.norms or (None, None))))
+        shape = attention_shape(op)
+        addresses = self._addresses
+        arguments = [addresses.frame, *self._rows(op.q), *self._rows(op.k), *self._rows(op.v)]
+        arguments += [addresses.cache + self._cache_offset, self._block_bytes // 2]
+        arguments += map(addresses.weights, (op.rotary, *(op.norms or (None, None))))
         self._cache_offset += 2 * shape.layer_halves
         if self._tokens > 1:
-            self.launches.append(Launch(Kernel(attention.remember, (shape,)), arguments, op.heads.keys, 1, WARP))
+            self.launches.append(KernelLaunch(Kernel(attention.store_kv, (shape,)), arguments, op.heads.keys, 1, WARP))
         kernel = Kernel(attention.attend, (shape, self._tokens == 1))
-        self.launches.append(Launch(kernel, [*arguments, *self._rows(op.out)], op.heads.queries, 1, shape.warps * WARP))
+        self.launches.append(
+            KernelLaunch(kernel, [*arguments, *self._rows(op.out)], op.heads.queries, 1, shape.warps * WARP)
+        )

@@ -2,29 +2,33 @@
 
 from typing import Any
 
-from prism.kernels.cuda.driver import Driver
+from prism.kernels.cuda.driver import CudaDriver
 from prism.kernels.memory import round_up
 
 
 class Region:
     """A range of addresses. Memory is put behind it from the start on, a piece at a time."""
 
-    def __init__(self, driver: Driver, gpu: int, size: int, piece: int, *, shareable: bool = False) -> None:
-        self._driver, api = driver, driver.api
+    def __init__(self, driver: CudaDriver, gpu: int, size: int, piece: int, *, shareable: bool = False) -> None:
+        self._driver = driver
+        api = driver.api
         self._descriptor_type = api.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-        self._kind, self._access = api.CUmemAllocationProp(), api.CUmemAccessDesc()
+        self._kind = api.CUmemAllocationProp()
+        self._access = api.CUmemAccessDesc()
         self._kind.type = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         if shareable:
             self._kind.requestedHandleTypes = self._descriptor_type
         for location in (self._kind.location, self._access.location):
-            location.type, location.id = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, gpu
+            location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            location.id = gpu
         finest = api.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
         self._piece = round_up(max(piece, 1), driver.MemGetAllocationGranularity(self._kind, finest))
         self.address = int(driver.MemAddressReserve(round_up(max(size, 1), self._piece), 0, 0, 0))
         self._handles: list[Any] = []
 
     def _map(self, handle: Any, *, writable: bool) -> None:
-        flags, address = self._driver.api.CUmemAccess_flags, self.address + len(self._handles) * self._piece
+        flags = self._driver.api.CUmemAccess_flags
+        address = self.address + len(self._handles) * self._piece
         self._access.flags = (
             flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE if writable else flags.CU_MEM_ACCESS_FLAGS_PROT_READ
         )
@@ -33,10 +37,12 @@ class Region:
         self._handles.append(handle)
 
     def grow(self, size: int) -> None:
+        """Put memory behind at least the first `size` bytes."""
         while len(self._handles) * self._piece < size:
             self._map(self._driver.MemCreate(self._piece, self._kind, 0), writable=True)
 
     def shrink(self, size: int) -> None:
+        """Free the pieces that lie wholly beyond `size` bytes."""
         while len(self._handles) > -(-size // self._piece):
             self._driver.CtxSynchronize()  # an abandoned pass may still be using it
             self._driver.MemUnmap(self.address + (len(self._handles) - 1) * self._piece, self._piece)
@@ -47,4 +53,5 @@ class Region:
         return int(self._driver.MemExportToShareableHandle(self._handles[0], self._descriptor_type, 0))
 
     def borrow(self, descriptor: int) -> None:
+        """Map, read-only, the piece that another process's `share` gave."""
         self._map(self._driver.MemImportFromShareableHandle(descriptor, self._descriptor_type), writable=False)

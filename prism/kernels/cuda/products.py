@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
-from prism.kernels.cuda.code import WARP, Launch
-from prism.kernels.cuda.layouts import SLAB, SQUARES, TILE, TOKENS, Layout, Sums
+from prism.kernels.cuda.code import WARP, GpuCode
+from prism.kernels.cuda.layouts import SLAB, SQUARES, TILE, TOKENS, Sums, TileLayout
 from prism.kernels.emit import F32, I8, I32, I64, Pointer, Value, Variable
 from prism.kernels.kernel import norm_factor
 
@@ -26,22 +26,29 @@ FRAME_TOKENS, FRAME_START, FRAME_IDS = range(3)
 
 
 @dataclass(frozen=True)
-class Source:
+class ProductInput:
     """What a product multiplies: x, x times a norm's weights, or silu(x) times another row."""
 
     width: int
-    epsilon: float | None = None  # for a norm, whose factor is applied to the product
+    """The columns of x."""
+    epsilon: float | None = None
+    """The epsilon of a norm, whose factor is applied to the product, or None if there is no norm."""
     gated: bool = False
+    """Whether the input is silu(x) times another row."""
 
     @property
     def slabs(self) -> int:
+        """The slabs that cover a row."""
         return -(-self.width // SLAB)
 
 
-def prepare(code: Launch, layout: Layout, source: Source) -> None:
+def prepare(code: GpuCode, layout: TileLayout, source: ProductInput) -> None:
     """A warp for each slab of each token."""
-    first, second, records = code.rows(), code.rows(), code.array(I32)
-    token, slab = code.token_block.to(I64), code.block * PREPARING_WARPS + code.warp
+    first = code.rows()
+    second = code.rows()
+    records = code.array(I32)
+    token = code.token_block.to(I64)
+    slab = code.block * PREPARING_WARPS + code.warp
     squares = code.zeros(F32)
 
     def read(offset: Value) -> Value:
@@ -64,8 +71,13 @@ def prepare(code: Launch, layout: Layout, source: Source) -> None:
 class _Block:
     """The tiles of one block. A launch covers several matrices that have the same input."""
 
-    def __init__(self, code: Launch, layout: Layout, source: Source, tiles: int, tokens: int, matrices: int) -> None:
-        self._code, self._layout, self._source, self._tokens = code, layout, source, tokens
+    def __init__(
+        self, code: GpuCode, layout: TileLayout, source: ProductInput, tiles: int, tokens: int, matrices: int
+    ) -> None:
+        self._code = code
+        self._layout = layout
+        self._source = source
+        self._tokens = tokens
         chosen = [code.integer() for _ in range(7)]
         for _ in range(matrices - 1):
             later = [code.integer() for _ in range(7)]
@@ -91,32 +103,34 @@ class _Block:
 
     def add(self, pieces: list[tuple[Pointer, list[Value]]], record: Callable[[int, Value], Pointer]) -> None:
         self._layout.write_multiply(self._code, pieces, record, self.sums)
-        for group, total in enumerate(self._squares if self._source.epsilon is not None else []):
+        if self._source.epsilon is None:
+            return
+        for group, total in enumerate(self._squares):
             total.value += record(group, self._code.lane % TOKENS).view(F32)[SQUARES]
 
     def finish(self, first_token: Value, tokens: Value) -> None:
-        code, source, rows = self._code, self._source, len(self.sums) * TILE
+        code = self._code
+        source = self._source
+        rows = len(self.sums) * TILE
         stride = rows + 8  # a token's sums, and then its squares
         partial = code.shared(F32, WARPS * self._tokens * stride)
         with code.when(code.lane % TOKENS < self._tokens):
             for group, squares in enumerate(self._squares):
-                mine = partial + (code.warp * self._tokens + code.lane % TOKENS + group * TOKENS) * stride
-                mine[rows] = squares.value
+                own_sums = partial + (code.warp * self._tokens + code.lane % TOKENS + group * TOKENS) * stride
+                own_sums[rows] = squares.value
                 for tile, sums in enumerate(self.sums):
                     for half, kept in enumerate(sums[group]):
-                        mine[code.lane // TOKENS + (tile * TILE + 8 * half)] = kept.value
+                        own_sums[code.lane // TOKENS + (tile * TILE + 8 * half)] = kept.value
         code.sync_block()
         with code.loop(code.thread, (tokens - first_token).min(self._tokens) * rows, THREADS) as index:
 
-            def summed(place: Value | int) -> Value:
-                first = partial + (index // rows * stride + place)
+            def summed(offset: Value | int) -> Value:
+                first = partial + (index // rows * stride + offset)
                 return reduce(Value.__add__, (first[warp * self._tokens * stride] for warp in range(WARPS)))
 
-            token, row, total = (
-                (first_token + index // rows).to(I64),
-                self._first_row + (index % rows).to(I64),
-                summed(index % rows),
-            )
+            token = (first_token + index // rows).to(I64)
+            row = self._first_row + (index % rows).to(I64)
+            total = summed(index % rows)
             if source.epsilon is not None:
                 total *= norm_factor(summed(rows), source.width, source.epsilon)
             extra = (
@@ -126,10 +140,11 @@ class _Block:
             code.pointer(self._out, F32)[token * self._out_stride + row] = total + extra
 
 
-def multiply_token(code: Launch, layout: Layout, source: Source, tiles: int, matrices: int) -> None:
+def multiply_token(code: GpuCode, layout: TileLayout, source: ProductInput, tiles: int, matrices: int) -> None:
     """One token. The first weights are fetched while earlier launches still run."""
     records = code.array(I32)
-    block, rounds = _Block(code, layout, source, tiles, 1, matrices), -(-source.slabs // WARPS)
+    block = _Block(code, layout, source, tiles, 1, matrices)
+    rounds = -(-source.slabs // WARPS)
     batch = max(1, _FETCHED_WORDS // max(1, tiles * layout.fetched_words))
     for first in range(0, rounds, batch):
         turns = range(first, min(first + batch, rounds))
@@ -146,34 +161,43 @@ def multiply_token(code: Launch, layout: Layout, source: Source, tiles: int, mat
     block.finish(code.value(0, I32), code.value(1, I32))
 
 
-def multiply_prompt(code: Launch, layout: Layout, source: Source, tiles: int, matrices: int) -> None:
-    frame, records = code.array(I32), code.array(I32)
-    block, first = _Block(code, layout, source, tiles, PROMPT_TOKENS, matrices), code.token_block * PROMPT_TOKENS
+def multiply_prompt(code: GpuCode, layout: TileLayout, source: ProductInput, tiles: int, matrices: int) -> None:
+    """Several tokens. A block multiplies its tiles by `PROMPT_TOKENS` of them."""
+    frame = code.array(I32)
+    records = code.array(I32)
+    block = _Block(code, layout, source, tiles, PROMPT_TOKENS, matrices)
+    first = code.token_block * PROMPT_TOKENS
     code.await_inputs()
     tokens = frame[FRAME_TOKENS]
     with code.loop(code.warp, code.value(source.slabs, I32), WARPS) as slab:
 
         def record(group: int, token: Value) -> Pointer:
-            return (
-                records + ((first + token + group * TOKENS).min(tokens - 1) * source.slabs + slab) * layout.record_words
-            )
+            row = (first + token + group * TOKENS).min(tokens - 1)
+            return records + (row * source.slabs + slab) * layout.record_words
 
         block.add(block.fetch(slab), record)
     block.finish(first, tokens)
 
 
-def embed(code: Launch, layout: Layout, width: int) -> None:
+def embed(code: GpuCode, layout: TileLayout, width: int) -> None:
     """A thread for each column of each token."""
-    frame, weights, out = code.array(I32), code.array(I8), code.rows()
+    frame = code.array(I32)
+    weights = code.array(I8)
+    out = code.rows()
     code.await_inputs()
-    row, column = frame[code.token_block + FRAME_IDS], code.block * THREADS + code.thread
+    row = frame[code.token_block + FRAME_IDS]
+    column = code.block * THREADS + code.thread
     with code.when(column < width):
         piece = weights + (row // TILE * -(-width // SLAB) + column // SLAB).to(I64) * layout.piece_bytes
         out[code.token_block.to(I64)][column] = layout.write_weight(code, piece, row % TILE, column % SLAB)
 
 
-def last_row(code: Launch, width: int) -> None:
-    frame, x, out, column = code.array(I32), code.rows(), code.rows(), code.block * THREADS + code.thread
+def last_row(code: GpuCode, width: int) -> None:
+    """Copy the last token's row, with a thread for each column."""
+    frame = code.array(I32)
+    x = code.rows()
+    out = code.rows()
+    column = code.block * THREADS + code.thread
     code.await_inputs()
     with code.when(column < width):
         out[0][column] = x[(frame[FRAME_TOKENS] - 1).to(I64)][column]

@@ -13,9 +13,9 @@ import numpy as np
 from prism.errors import SessionFault
 from prism.kernels.cache import cached
 from prism.kernels.cuda.code import OVERLAPS, PARAMETERS, ptx
-from prism.kernels.cuda.driver import Driver, Gpu, in_a_fork
+from prism.kernels.cuda.driver import CudaDriver, Gpu, in_a_fork
 from prism.kernels.cuda.layouts import SLAB, TILE
-from prism.kernels.cuda.lowering import ROW_MULTIPLE, Launch, Lowering, Places, block_bytes, layout_for
+from prism.kernels.cuda.lowering import ROW_MULTIPLE, CudaLowering, GpuAddresses, KernelLaunch, block_bytes, layout_for
 from prism.kernels.cuda.memory import Region
 from prism.kernels.cuda.products import FRAME_IDS
 from prism.kernels.matrix import Matrix
@@ -27,6 +27,7 @@ CHUNK = 128
 _BATCH = 16  # launches of a prompt. Two batches are queued at most, which bounds the time to cancel.
 _SPIN_SECONDS = 0.002
 _WAIT_SECONDS = 60.0  # waiting for the GPU counts as progress, so its hangs are caught here
+_LONGEST_POLL_SECONDS = 1.0  # a longer gap between two polls is time in which this process was suspended
 
 
 def _tile_bytes(matrix: Matrix) -> int:
@@ -37,12 +38,17 @@ class CudaProgram:
     """See `prism.kernels.plan.Program`."""
 
     def __init__(self, plan: Plan, gpu: Gpu, threads: int, cache: Path) -> None:
-        self.chunk, self._plan, self._gpu, self._threads, self._kernel_cache = CHUNK, plan, gpu, threads, cache
-        self.driver = Driver()
+        self.chunk = CHUNK
+        self._plan = plan
+        self._gpu = gpu
+        self._threads = threads
+        self._kernel_cache = cache
+        self.driver = CudaDriver()
         matrices = plan.matrices()
         sizes = [round_up(round_up(m.rows, ROW_MULTIPLE) // TILE * _tile_bytes(m), 256) for m in matrices]
         self._offsets = dict(zip(matrices, accumulate(sizes, initial=0), strict=False))
-        self.weight_bytes, self.block_bytes = sum(sizes), block_bytes(plan)
+        self.weight_bytes = sum(sizes)
+        self.block_bytes = block_bytes(plan)
         self.bytes_read = plan.bytes_read(dict(zip(matrices, sizes, strict=True)).__getitem__)
         self.state_bytes = 0
         self.state: Pages | None = None
@@ -50,7 +56,7 @@ class CudaProgram:
         self._inherited = b""
 
     def spare_memory(self) -> int:
-        """The weights, and half of what is free beyond them. The rest is for the actors' contexts."""
+        """The weights, and half of what is free beyond them. The release_scratch is for the actors' contexts."""
 
         def free() -> tuple[int, list[int]]:
             self.driver.enter(self._gpu.index)
@@ -64,12 +70,15 @@ class CudaProgram:
         return Region(self.driver, self._gpu.index, size, size, shareable=True)
 
     def _upload(self) -> tuple[dict[str, bytes], list[int]]:
-        driver, gpu = self.driver, self._gpu
+        driver = self.driver
+        gpu = self._gpu
         driver.enter(gpu.index)
-        (region := self._weights_region()).grow(1)
+        region = self._weights_region()
+        region.grow(1)
 
         def packed(matrix: Matrix) -> Any:
-            layout, slabs = layout_for(matrix.coding), -(-matrix.columns // SLAB)
+            layout = layout_for(matrix.coding)
+            slabs = -(-matrix.columns // SLAB)
             return np.concatenate([layout.pack(blocks, slabs) for _, blocks in matrix.pieces(ROW_MULTIPLE)])
 
         def copy(offset: int, data: Any) -> None:
@@ -81,7 +90,7 @@ class CudaProgram:
             list(pool.map(lambda matrix: copy(self._offsets[matrix], packed(matrix)), self._offsets))
         driver.CtxSynchronize()
 
-        def machine_code(launch: Launch) -> bytes:
+        def machine_code(launch: KernelLaunch) -> bytes:
             identity = f"cuda {gpu.capability} {gpu.driver} {launch.kernel.identity}"
             return cached(
                 self._kernel_cache,
@@ -92,16 +101,20 @@ class CudaProgram:
         launches = {launch.kernel.symbol: launch for lowered in self._lower(0, 0, 0, 0) for launch in lowered.launches}
         return {symbol: machine_code(launch) for symbol, launch in launches.items()}, [region.share()]
 
-    def _lower(self, weights: int, frame: int, scratch: int, cache: int) -> list[Lowering]:
+    def _lower(self, weights: int, frame: int, scratch: int, cache: int) -> list[CudaLowering]:
         def address(table: Matrix | Vector | Rotary | None) -> int:
             if isinstance(table, Matrix):
                 return weights + self._offsets[table]
             return weights + self.weight_bytes + self._constants.offset(table)
 
-        return [Lowering(self._plan, tokens, Places(address, frame, scratch, cache)) for tokens in (1, self.chunk)]
+        return [
+            CudaLowering(self._plan, tokens, GpuAddresses(address, frame, scratch, cache)) for tokens in (1, self.chunk)
+        ]
 
     def load(self, context: int) -> None:
-        self._context, self._constants = context, self._plan.constants(context)
+        """Upload the weights and compile the kernels. A fork does it, so this process gets no CUDA context."""
+        self._context = context
+        self._constants = self._plan.constants(context)
         self._scratch_bytes = max(lowered.scratch_bytes for lowered in self._lower(0, 0, 0, 0))
         self._machine_code, self.descriptors = in_a_fork(self._upload, dict[str, bytes])
 
@@ -109,14 +122,14 @@ class CudaProgram:
         return np.ctypeslib.as_array((element * count).from_address(int(self.driver.MemAllocHost(4 * count))))
 
     def attach(self) -> None:
+        """Make this process's context, cache and working memory, and record the graph for one token."""
         driver = self.driver
         driver.enter(self._gpu.index)
-        (weights := self._weights_region()).borrow(self.descriptors[0])
+        weights = self._weights_region()
+        weights.borrow(self.descriptors[0])
         self._cache = Region(driver, self._gpu.index, self._cache_bytes(self._context), self.block_bytes)
-        self._frame, self.logits = (
-            self._pinned(FRAME_IDS + self.chunk, ctypes.c_int32),
-            self._pinned(self._plan.logits.width, ctypes.c_float),
-        )
+        self._frame = self._pinned(FRAME_IDS + self.chunk, ctypes.c_int32)
+        self.logits = self._pinned(self._plan.logits.width, ctypes.c_float)
         self._device_frame = int(driver.MemAlloc(self._frame.nbytes))
         scratch = int(driver.MemAlloc(self._scratch_bytes))
         self.token, self._prompt = self._lower(weights.address, self._device_frame, scratch, self._cache.address)
@@ -125,7 +138,7 @@ class CudaProgram:
             name: driver.ModuleGetFunction(driver.ModuleLoadData(code[name]), name.encode()) for name in code
         }
         self.stream = driver.StreamCreate(0)
-        self._calls: dict[Launch, tuple[Any, ...]] = {}
+        self._calls: dict[KernelLaunch, tuple[Any, ...]] = {}
         self._events = [driver.EventCreate(driver.api.CUevent_flags.CU_EVENT_DISABLE_TIMING) for _ in range(2)]
         self._graph = self.record(lambda: self._enqueue(self.token, 1, lambda: None, logits=True))
         if self._inherited:
@@ -138,21 +151,28 @@ class CudaProgram:
         enqueue()
         return self.driver.GraphInstantiate(self.driver.StreamEndCapture(self.stream), 0)
 
-    def _prepare_call(self, launch: Launch) -> tuple[Any, ...]:
-        api, words = self.driver.api, np.zeros(PARAMETERS, np.int64)
+    def _prepare_call(self, launch: KernelLaunch) -> tuple[Any, ...]:
+        api = self.driver.api
+        words = np.zeros(PARAMETERS, np.int64)
         words[: len(launch.arguments)] = launch.arguments
         config = api.CUlaunchConfig()
-        config.gridDimX, config.gridDimZ, config.hStream = launch.blocks, 1, self.stream
-        config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+        config.gridDimX = launch.blocks
+        config.gridDimZ = 1
+        config.hStream = self.stream
+        config.blockDimX = launch.threads
+        config.blockDimY = 1
+        config.blockDimZ = 1
         if self._gpu.capability >= OVERLAPS:
             overlap = api.CUlaunchAttribute()
             overlap.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [overlap], 1
+            config.attrs = [overlap]
+            config.numAttrs = 1
         pointers = words.ctypes.data + 8 * np.arange(PARAMETERS)
         return config, self._functions[launch.kernel.symbol], pointers.ctypes.data, (words, pointers)
 
-    def launch(self, launches: Sequence[Launch], tokens: int) -> None:
+    def launch(self, launches: Sequence[KernelLaunch], tokens: int) -> None:
+        """Queue launches for a pass of `tokens` tokens, without waiting for them."""
         for launch in launches:
             if launch not in self._calls:
                 self._calls[launch] = self._prepare_call(launch)
@@ -160,7 +180,7 @@ class CudaProgram:
             config.gridDimY = -(-tokens // launch.span) if launch.span else 1
             self.driver.LaunchKernelEx(config, function, parameters, 0)
 
-    def _enqueue(self, lowered: Lowering, tokens: int, after_batch: Callable[[], None], *, logits: bool) -> None:
+    def _enqueue(self, lowered: CudaLowering, tokens: int, after_batch: Callable[[], None], *, logits: bool) -> None:
         self.driver.MemcpyHtoDAsync(self._device_frame, self._frame.ctypes.data, 4 * (FRAME_IDS + tokens), self.stream)
         launches = lowered.launches[: None if logits else lowered.body_launches]
         for first in range(0, len(launches), _BATCH):
@@ -171,10 +191,15 @@ class CudaProgram:
 
     def _await(self, kind: str, handle: object, pace: Pace) -> None:
         """Wait for a Stream or an Event."""
-        api, began = self.driver.api, time.monotonic()
+        api = self.driver.api
+        waited = 0.0
+        polled_at = time.monotonic()
         query = getattr(api, f"cu{kind}Query")
         while query(handle)[0] == api.CUresult.CUDA_ERROR_NOT_READY:
-            if (waited := time.monotonic() - began) > _WAIT_SECONDS:
+            now = time.monotonic()
+            waited += min(now - polled_at, _LONGEST_POLL_SECONDS)
+            polled_at = now
+            if waited > _WAIT_SECONDS:
                 raise SessionFault(f"the GPU hung: it finished nothing for {_WAIT_SECONDS:g} s")
             if waited > _SPIN_SECONDS:
                 pace()
@@ -191,6 +216,7 @@ class CudaProgram:
         return cache_blocks(positions) * self.block_bytes
 
     def forward(self, tokens: list[int], start: int, pace: Pace, *, logits: bool) -> None:
+        """Run tokens at positions from `start` on, and wait for the GPU to finish."""
         pace()
         self._await("Stream", self.stream, pace)  # an abandoned pass may not have read its frame yet
         self._cache.grow(self._cache_bytes(start + len(tokens)))
@@ -201,13 +227,15 @@ class CudaProgram:
             self._enqueue(self._prompt, len(tokens), lambda: self._await_earlier_batch(pace), logits=logits)
         self._await("Stream", self.stream, pace)
 
-    def forget(self, keep: int) -> None:
+    def truncate_cache(self, keep: int) -> None:
+        """Give back the KV cache's memory beyond `keep` positions."""
         self._cache.shrink(self._cache_bytes(keep))
 
-    def rest(self) -> None:
+    def release_scratch(self) -> None:
         """Working memory is kept, since graphs hold its address."""
 
     def export_cache(self, positions: int) -> memoryview:
+        """Download the KV cache's first `positions`, in whole blocks."""
         data = np.empty(self._cache_bytes(positions), np.uint8)
         self.driver.MemcpyDtoH(data.ctypes.data, self._cache.address, data.nbytes)
         return data.data

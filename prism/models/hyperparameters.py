@@ -12,9 +12,13 @@ from prism.weights.file import ModelFile
 
 
 @dataclass(frozen=True)
-class Settings:
+class Hyperparameters:
+    """The metadata keys under an architecture's name. A bad or missing value raises `ModelError`."""
+
     file: ModelFile
+    """The model's file."""
     prefix: str
+    """The architecture's name, which starts each key."""
 
     def _positive(self, key: str, value: Any) -> Any:
         if value <= 0:
@@ -31,15 +35,20 @@ class Settings:
         return list(values.tolist())
 
     def count(self, key: str, default: int | None = None, *, layer: int | None = None) -> int:
-        values = None if layer is None else self.each_layer(key)
-        value = values[layer or 0] if values else self.file.value(f"{self.prefix}.{key}", int, default)
+        """A positive whole number. With `layer`, the key may instead list a value for each layer."""
+        if layer is not None:
+            values = self.each_layer(key)
+            if values:
+                return int(self._positive(key, values[layer]))
+        value = self.file.value(f"{self.prefix}.{key}", int, default)
         return int(self._positive(key, value))
 
     def optional_count(self, key: str) -> int:
-        """Zero if it is absent."""
+        """A positive whole number, or zero if the key is absent."""
         return self.count(key) if self.file.get(f"{self.prefix}.{key}", int) else 0
 
     def amount(self, key: str, default: float | None = None) -> float:
+        """A positive real number."""
         return float(self._positive(key, self.file.value(f"{self.prefix}.{key}", float, default)))
 
     def _yarn_kept(self, base: float, size: int) -> Vector:
@@ -54,18 +63,22 @@ class Settings:
         return np.asarray(1 - np.clip((np.arange(size // 2) - low) / max(0.001, high - low), 0, 1))
 
     def rotary(self, head_size: int, *, neighbours: bool = False, sliding: bool = False) -> Rotary:
-        """Layers with a sliding window have keys of their own, and no scaling."""
-        file, prefix, suffix = self.file, self.prefix, "_swa" * sliding
-        size, base = (
-            self.count(f"rope.dimension_count{suffix}", head_size),
-            self.amount(f"rope.freq_base{suffix}", 10000),
-        )
+        """The rotary embedding, with any scaling.
+
+        Layers with a sliding window have keys of their own, and no scaling.
+        """
+        file = self.file
+        prefix = self.prefix
+        suffix = "_swa" if sliding else ""
+        size = self.count(f"rope.dimension_count{suffix}", head_size)
+        base = self.amount(f"rope.freq_base{suffix}", 10000)
         if size % 2 or size > head_size or base <= 1:
             raise ModelError(f"RoPE with base {base} cannot rotate {size} of a head's {head_size} dimensions")
         frequencies = base ** -(np.arange(0, size, 2) / size)
         if sliding:
             return Rotary(frequencies, 1, neighbours)
-        if (divisors := file.optional_vector("rope_freqs.weight", size // 2)) is not None:
+        divisors = file.optional_vector("rope_freqs.weight", size // 2)
+        if divisors is not None:
             frequencies /= divisors
         kind = file.value(f"{prefix}.rope.scaling.type", str, "linear")
         factor = file.get(f"{prefix}.rope.scaling.factor", float) or file.get(f"{prefix}.rope.scale_linear", float) or 1
