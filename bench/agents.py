@@ -8,10 +8,10 @@ import cyclopts
 
 import prism
 from bench.speed import find_model
-from prism.schemas import functions, tools_text
 from prism.text.calls.gemma_style import GemmaCalls
 from prism.text.calls.json_style import JsonCalls
 from prism.text.calls.tagged_style import TaggedCalls
+from prism.tools import as_tools
 from tests.support.tools import TOOLS
 
 ROW = {"name": {"type": "string", "maxLength": 24}, "age": {"type": "integer", "minimum": 0, "maximum": 120}}
@@ -68,7 +68,7 @@ def main(model: str = "1.7B:Q1_0", *, tokens: int = 128, rounds: int = 5) -> Non
     for style, start in CALLS.items():
         costs = []
         for count in (1000, 100_000):
-            parser, began = style(functions(tools_text(TOOLS))), time.perf_counter()
+            parser, began = style(as_tools(TOOLS)), time.perf_counter()
             for piece in (start, *["a <b"] * count):
                 parser.feed(piece)
             costs.append(f"{1e6 * (time.perf_counter() - began) / count:.1f} µs a token over {count:,}")

@@ -12,8 +12,7 @@ import cyclopts
 import prism
 from bench.speed import SMOLLM, find_model
 from prism.generation.runtime import Runtime
-from prism.options import Speculation
-from prism.storage import cache_root
+from prism.options.supervisor import SupervisorConfig
 from prism.weights.file import ModelFile
 
 NOTE = (
@@ -62,7 +61,7 @@ async def compare(model: str, cases: list[tuple[str, str, int, dict]], rounds: i
 
 def checking(model: str) -> None:
     with ModelFile(Path(find_model(model))) as file:
-        runtime = Runtime(file, 2, cache_root(), speculation=Speculation("lookup"))
+        runtime = Runtime(file, SupervisorConfig(threads=2, speculation="lookup"))
         runtime.load(256)
     program, best = runtime.program, dict.fromkeys((1, 2, 4, 8), 9.0)
     program.forward([100] * 128, 0, lambda: 2, logits=False)

@@ -16,7 +16,7 @@ from prism.kernels.cpu.compiler import Compiler
 from prism.kernels.cpu.sampling import Scores
 from prism.kernels.cpu.targets import choose_target
 from prism.kernels.cpu.team import Team
-from prism.options import Sampling
+from prism.options.sampling import Sampling
 from prism.storage import cache_root
 
 IMPORT = "import time; began = time.perf_counter(); import prism; print(time.perf_counter() - began)"

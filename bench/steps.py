@@ -9,7 +9,7 @@ import cyclopts
 from bench.speed import find_model
 from prism.generation.runtime import Runtime
 from prism.kernels.cpu.team import Schedule
-from prism.storage import cache_root
+from prism.options.supervisor import SupervisorConfig
 from prism.weights.file import ModelFile
 from prism.weights.locate import locate
 
@@ -17,7 +17,7 @@ from prism.weights.locate import locate
 def main(model: str, *, tokens: int = 1, start: int = 256, threads: int = 2, rounds: int = 7) -> None:
     """Run each kernel's steps alone, at position `start`, and print the best of the rounds."""
     with ModelFile(Path(locate(find_model(model), None, lambda _: None))) as file:
-        runtime = Runtime(file, threads, cache_root())
+        runtime = Runtime(file, SupervisorConfig(threads=threads, speculation="off"))
         runtime.load(start + tokens)
     program, team = runtime.program, runtime.team
     for first in range(0, start, program.chunk):

@@ -16,10 +16,11 @@ import prism
 from bench.tool_questions import SETS, Question
 from prism.messages import Message
 from prism.replies import joined
-from prism.schemas import Schema, tools_text
+from prism.schemas import Schema
 from prism.text.calls.fallback import calls_as_text, spelled_out
 from prism.text.calls.json_style import JsonCalls
 from prism.text.exact_json import decoded
+from prism.tools import as_tools
 
 Wording = Callable[[list[Message], list[Schema]], list[Message]]
 """Turns a conversation and its tools into plain messages, of which the first is the system prompt."""
@@ -124,7 +125,7 @@ async def outputs_for(model: str, conversations: list[list[Message]], limits: li
 def score(model: str, wording: Wording, set_name: str, threads: int, *, mistakes: bool) -> list[str]:
     """A cell for each kind of question, and one for them all."""
     functions, questions = SETS[set_name]
-    tools = json.loads(tools_text(functions))
+    tools = [json.loads(tool.definition) for tool in as_tools(functions)]
     conversations = [wording(conversation_of(question), tools) for question in questions]
     limits = [100 if question.wanted else 40 for question in questions]
     outputs = anyio.run(outputs_for, model, conversations, limits, threads)

@@ -8,6 +8,7 @@ from prism.engine.reports import EngineInfo, EngineStats
 from prism.errors import (
     ContextOverflow,
     DeadlineExceeded,
+    FaultKind,
     InvalidReply,
     ModelError,
     Overloaded,
@@ -17,20 +18,11 @@ from prism.errors import (
     SessionFault,
 )
 from prism.messages import Message
-from prism.options import CallOptions, Sampling
-from prism.replies import (
-    Event,
-    Info,
-    Progress,
-    ReasoningDelta,
-    Reply,
-    SessionStatus,
-    Stats,
-    Status,
-    TextDelta,
-    Token,
-    ToolCallDelta,
-)
+from prism.options.calls import CallOptions, PromptOptions
+from prism.options.sampling import Sampling
+from prism.options.supervisor import SupervisorOptions
+from prism.replies import Event, ReasoningDelta, Reply, Stats, TextDelta, Token, ToolCallDelta
+from prism.status import Info, Progress, SessionStatus, Status
 
 __all__ = [
     "CallOptions",
@@ -40,6 +32,7 @@ __all__ = [
     "EngineInfo",
     "EngineStats",
     "Event",
+    "FaultKind",
     "Info",
     "InvalidReply",
     "Message",
@@ -47,6 +40,7 @@ __all__ = [
     "Overloaded",
     "PrismError",
     "Progress",
+    "PromptOptions",
     "ReasoningDelta",
     "RejectedInput",
     "Reply",
@@ -59,6 +53,7 @@ __all__ = [
     "Status",
     "Stream",
     "Supervisor",
+    "SupervisorOptions",
     "TextDelta",
     "Token",
     "ToolCallDelta",

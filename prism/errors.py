@@ -11,32 +11,38 @@ PrismError
 └── SessionFault          reset the session
 """
 
+from typing import Literal, TypeAlias
+
+FaultKind: TypeAlias = Literal["killed", "crashed", "hung", "protocol", "non_finite", "gpu", "replica_lost"]
+
 
 class PrismError(Exception):
     """The base of every error that Prism raises."""
 
 
 class RejectedInput(PrismError):
-    """A request or an option is invalid. Nothing has changed. `option` names the one at fault, if there is one."""
+    """A request or an option is invalid. Nothing has changed."""
 
     def __init__(self, reason: str, option: str | None = None) -> None:
         super().__init__(reason)
         self.option = option
+        """The name of the option at fault, if there is one."""
 
 
 class ContextOverflow(RejectedInput):
-    """The prompt is longer than the context, or than the memory budget has room for.
-
-    A prompt that is far too long is not tokenized whole. Then `prompt_tokens` is a lower bound, and not `is_exact`.
-    """
+    """The prompt is longer than the context, or than the memory budget has room for."""
 
     def __init__(self, prompt_tokens: int, limit: int, is_exact: bool = True, limited_by: str = "context") -> None:
         super().__init__("")
         self.args = prompt_tokens, limit, is_exact, limited_by
         self.prompt_tokens = prompt_tokens
+        """The length of the prompt."""
         self.limit = limit
+        """The most tokens that it could have had."""
         self.is_exact = is_exact
+        """False if the prompt was far too long to be tokenized whole. Then `prompt_tokens` is a lower bound."""
         self.limited_by = limited_by
+        """`context` or `memory budget`."""
 
     def __str__(self) -> str:
         count = self.prompt_tokens if self.is_exact else f"at least {self.prompt_tokens}"
@@ -67,15 +73,16 @@ class Overloaded(PrismError):
 
 
 class SessionFault(PrismError):
-    """The session's state is unknown. Every call fails until `reset()` succeeds.
+    """The session's state is unknown. Every call fails until `reset()` succeeds."""
 
-    `cause` is one line, safe to log. `stderr` is the actor's last output, which could quote a conversation.
-    """
-
-    def __init__(self, cause: str, stderr: str = "") -> None:
-        super().__init__(cause, stderr)
+    def __init__(self, cause: str, stderr: str = "", kind: FaultKind = "crashed") -> None:
+        super().__init__(cause, stderr, kind)
         self.cause = cause
+        """One line for people to read, which is safe to log."""
         self.stderr = stderr
+        """The actor's last output, which could quote a conversation."""
+        self.kind = kind
+        """What happened, as one word for code to test."""
 
     def __str__(self) -> str:
         return f"{self.cause}; its last output was:\n{self.stderr}" if self.stderr else self.cause

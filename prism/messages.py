@@ -1,90 +1,179 @@
-"""Conversations, as lists of OpenAI-shaped messages that are ready for JSON."""
+"""The messages of a conversation.
 
-from array import array
+Callers give and get OpenAI-shaped dicts. Each is checked once, on the way in, and from there on it is a `ChatMessage`.
+"""
+
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import msgspec
 
 from prism.errors import RejectedInput
-
-Message: TypeAlias = dict[str, Any]
-Turn: TypeAlias = str | Mapping[str, Any] | Iterable[Mapping[str, Any]]
-"""A user's text, one message or several."""
+from prism.unicode import well_formed, well_formed_texts
 
 MAX_MESSAGES = 4096
 _MESSAGE_DEPTH = 4  # a message, its calls, one call, and that call's function
 
+Message: TypeAlias = dict[str, Any]
+"""A message as OpenAI's API writes it: a dict with a `role` and `content`, which is ready for `json.dumps`."""
 
-class _Strict(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    pass
+Role: TypeAlias = Literal["system", "developer", "user", "assistant", "tool"]
 
 
-class _TextPart(_Strict, frozen=True):
-    type: Literal["text"]
+class TextPart(msgspec.Struct, frozen=True, tag="text"):
+    """A piece of a message's content."""
+
     text: str
 
 
-class _Function(_Strict, frozen=True):
+class FunctionCall(msgspec.Struct, frozen=True):
+    """The tool that a call names, and its arguments as JSON text."""
+
     name: str
     arguments: str
 
 
-class _Call(_Strict, frozen=True):
-    function: _Function
+class ToolCall(msgspec.Struct, frozen=True, kw_only=True):
+    """A call that the assistant made."""
+
     id: str = ""
     type: Literal["function"] = "function"
+    function: FunctionCall
 
 
-class _Message(_Strict, frozen=True, omit_defaults=True):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_TextPart] | None
+class ChatMessage(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A checked message. It is immutable, so histories and prompts can share it."""
+
+    role: Role
+    parts: tuple[TextPart, ...] = ()
+    reasoning: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    name: str | None = None
+    content_form: Literal["text", "list", "null"] = "text"
+    """How the caller wrote the content. It has no meaning, but a history gives it back unchanged."""
+
+    @classmethod
+    def of(cls, role: Role, text: str) -> "ChatMessage":
+        """A message that is only this text."""
+        return cls(role, _parts_of(text))
+
+    @property
+    def is_system(self) -> bool:
+        """Whether it instructs the model. OpenAI has two names for that role."""
+        return self.role in ("system", "developer")
+
+    @property
+    def text(self) -> str:
+        """The whole content. A line break keeps two parts apart, unless there is white space between them already."""
+        texts: list[str] = []
+        for part in self.parts:
+            if not part.text:
+                continue
+            if texts and not texts[-1][-1].isspace() and not part.text[0].isspace():
+                texts.append("\n")
+            texts.append(part.text)
+        return "".join(texts)
+
+    @property
+    def meaning(self) -> tuple[object, ...]:
+        """What a template sees. It is equal for two messages that differ only in how they were written."""
+        return self.role, self.text, self.reasoning or "", self.tool_calls, self.tool_call_id, self.name
+
+    def continued_by(self, rest: "ChatMessage") -> "ChatMessage":
+        """One message, from this start that the caller wrote and the rest that the model did."""
+        *earlier, last = self.parts or [TextPart("")]
+        reasoning = self.reasoning
+        if rest.reasoning:
+            reasoning = (reasoning or "") + rest.reasoning
+        parts = (*earlier, TextPart(last.text + rest.text))
+        return msgspec.structs.replace(self, parts=parts, reasoning=reasoning, tool_calls=rest.tool_calls)
+
+    def as_dict(self) -> Message:
+        """The message for a caller, who may change it freely."""
+        content: str | tuple[TextPart, ...] | None = self.text
+        if self.content_form != "text":
+            content = self.parts if self.content_form == "list" else None
+        written = MessageJson(
+            role=self.role,
+            content=list(content) if isinstance(content, tuple) else content,
+            reasoning_content=self.reasoning,
+            tool_calls=list(self.tool_calls) or None,
+            tool_call_id=self.tool_call_id,
+            name=self.name,
+        )
+        message: Message = {"role": self.role, "content": None} | msgspec.to_builtins(written)
+        return message
+
+
+def _parts_of(text: str) -> tuple[TextPart, ...]:
+    return (TextPart(text),) if text else ()
+
+
+class MessageJson(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """A message in the shape that OpenAI's API gives it."""
+
+    role: Role
+    content: str | list[TextPart] | None = None
     reasoning_content: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
 
-
-def well_formed(text: str) -> str:
-    """The text with U+FFFD for each lone surrogate, which is what is left when a client cuts an emoji in half."""
-    if text.isascii():
-        return text
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
-
-
-def well_formed_texts(value: Any, depth: int) -> Any:
-    """Plain data with `well_formed` applied to its texts and keys, down to `depth` lists or mappings."""
-    if isinstance(value, str):
-        return well_formed(value)
-    if depth and isinstance(value, Mapping):
-        return {well_formed_texts(key, 0): well_formed_texts(item, depth - 1) for key, item in value.items()}
-    if depth and isinstance(value, list | tuple):
-        return [well_formed_texts(item, depth - 1) for item in value]
-    return value
+    def checked(self, index: int) -> ChatMessage:
+        """The message that it stands for. `index` is its place in the conversation, for a `RejectedInput`."""
+        if self.role != "assistant" and (self.tool_calls or self.reasoning_content):
+            raise RejectedInput(f"message {index} has tool calls or reasoning, but is not the assistant's")
+        form: Literal["text", "list", "null"]
+        if isinstance(self.content, list) and self.content:
+            parts, form = tuple(self.content), "list"
+        elif isinstance(self.content, str):
+            parts, form = _parts_of(self.content), "text"
+        else:  # beside calls, OpenAI's own replies have null content
+            parts, form = (), "null" if self.tool_calls else "text"
+        calls = tuple(self.tool_calls or ())
+        return ChatMessage(self.role, parts, self.reasoning_content, calls, self.tool_call_id, self.name, form)
 
 
-def _checked(message: object, index: int) -> Message:
+Turn: TypeAlias = str | Mapping[str, Any] | Iterable[Mapping[str, Any] | ChatMessage]
+"""A user's text, one message or several."""
+
+
+def _refuse_unknown_keys(given: Any, parsed: Any, index: int) -> None:
+    """A key that the structs have passed over is probably a misspelling."""
+    if isinstance(parsed, list):
+        for given_item, parsed_item in zip(given, parsed, strict=True):
+            _refuse_unknown_keys(given_item, parsed_item, index)
+    elif isinstance(parsed, msgspec.Struct):
+        for key, value in given.items():
+            if key in parsed.__struct_fields__:
+                _refuse_unknown_keys(value, getattr(parsed, key), index)
+            elif key != parsed.__struct_config__.tag_field:
+                raise RejectedInput(f"message {index} is not valid: it has the unknown field {key!r:.60}")
+
+
+def _checked(message: object, index: int) -> ChatMessage:
+    if isinstance(message, ChatMessage):
+        return message
     if not isinstance(message, Mapping):
         raise RejectedInput(f"message {index} is a {type(message).__name__}, not a mapping with a role and content")
     # OpenAI's replies carry empty fields such as `refusal`, which say nothing.
-    given = {"content": None} | {key: value for key, value in message.items() if value is not None and value != []}
+    given = {key: value for key, value in message.items() if value is not None and value != []}
+    given = well_formed_texts(given, _MESSAGE_DEPTH)
     try:
-        parsed = msgspec.convert(well_formed_texts(given, _MESSAGE_DEPTH), _Message)
+        parsed = msgspec.convert(given, MessageJson)
     except msgspec.ValidationError as error:
         raise RejectedInput(f"message {index} is not valid: {error}") from None
+    _refuse_unknown_keys(given, parsed, index)
     if parsed.role != "assistant" and "content" not in message:
         raise RejectedInput(f"message {index} has no content")
-    if parsed.role != "assistant" and (parsed.tool_calls or parsed.reasoning_content):
-        raise RejectedInput(f"message {index} has tool calls or reasoning, but is not the assistant's")
-    if parsed.content is None and not parsed.tool_calls:
-        parsed = msgspec.structs.replace(parsed, content="")
-    return dict(msgspec.to_builtins(parsed))
+    return parsed.checked(index)
 
 
-def as_messages(turn: Turn) -> list[Message]:
-    """A checked copy, which shares nothing that the caller could change."""
+def as_messages(turn: Turn) -> list[ChatMessage]:
+    """The caller's text or messages, checked. Raises `RejectedInput`."""
     if isinstance(turn, str):
-        return [{"role": "user", "content": well_formed(turn)}]
+        return [ChatMessage.of("user", well_formed(turn))]
     if isinstance(turn, Mapping):
         return [_checked(turn, 0)]
     if not isinstance(turn, Iterable):
@@ -97,74 +186,8 @@ def as_messages(turn: Turn) -> list[Message]:
     return messages
 
 
-def with_system(system: str | None, messages: list[Message]) -> list[Message]:
+def with_system(system: str | None, messages: Sequence[ChatMessage]) -> list[ChatMessage]:
     """Put the system prompt first, unless the conversation has its own."""
-    if not system or (messages and messages[0]["role"] in ("system", "developer")):
-        return messages
-    return [{"role": "system", "content": well_formed(system)}, *messages]
-
-
-class Prompt(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What a reply follows. One of the first three fields is given."""
-
-    messages: list[Message] = []
-    text: str = ""
-    tokens: list[int] = []
-    tools: str = ""  # as JSON
-    think: bool | None = None
-    template_options: dict[str, Any] = {}
-    continue_final_message: bool = False
-    special: bool = False  # the spellings of control tokens in `text` stand for those tokens
-
-    def overlap(self, later: "Prompt") -> int:
-        """How many leading messages `later` repeats whole. A raw prompt counts as one."""
-        if self.text:
-            return int(later.special == self.special and later.text.startswith(self.text))
-        if self.tokens:
-            return int(later.tokens[: len(self.tokens)] == self.tokens)
-        if (self.tools, self.template_options) != (later.tools, later.template_options):  # templates put them first
-            return 0
-        pairs = list(zip(self.messages, later.messages, strict=False))
-        return next((index for index, (mine, theirs) in enumerate(pairs) if mine != theirs), len(pairs))
-
-    def with_messages(self, messages: list[Message]) -> "Prompt":
-        """The same options on other messages, all of which are finished."""
-        return msgspec.structs.replace(self, messages=messages, continue_final_message=False)
-
-    def followed_by(self, message: Message) -> "Prompt":
-        """The conversation once `message` has been written. A raw prompt stays as it is."""
-        if not self.messages:
-            return self
-        if self.continue_final_message:
-            return self.with_messages([*self.messages[:-1], _continued(self.messages[-1], message)])
-        return self.with_messages([*self.messages, message])
-
-
-def _continued(start: Message, rest: Message) -> Message:
-    """One message, from the start that the caller wrote and the rest that the model did."""
-    whole = start | rest
-    if isinstance(start["content"], str):
-        whole["content"] = start["content"] + rest["content"]
-    else:
-        *earlier, last = start["content"]
-        whole["content"] = [*earlier, last | {"text": last["text"] + rest["content"]}]
-    if "reasoning_content" in start:
-        whole["reasoning_content"] = start["reasoning_content"] + rest.get("reasoning_content", "")
-    return whole
-
-
-def chat_prompt(messages: list[Message]) -> Prompt:
-    if not 0 < len(messages) <= MAX_MESSAGES:
-        raise RejectedInput(f"a conversation needs from 1 to {MAX_MESSAGES} messages, not {len(messages)}")
-    return Prompt(messages)
-
-
-def raw_prompt(prompt: str | Sequence[int]) -> Prompt:
-    if isinstance(prompt, str):
-        return Prompt(text=well_formed(prompt))
-    try:
-        if not isinstance(prompt, bytes | bytearray):
-            return Prompt(tokens=array("i", prompt).tolist())
-    except (TypeError, OverflowError):
-        pass
-    raise RejectedInput("a prompt is text or a list of token ids")
+    if not system or (messages and messages[0].is_system):
+        return list(messages)
+    return [ChatMessage.of("system", well_formed(system)), *messages]

@@ -21,7 +21,7 @@ from prism.actors.log import log
 from prism.actors.memory import MemoryBudget
 from prism.actors.protocol import Delta, Failed, FromActor, Generate, Outcome, ProtocolError, Request, frame
 from prism.actors.tasks import TICK_SECONDS, Background, Deadline, Signal
-from prism.errors import Overloaded, PrismError, RejectedInput, SessionFault
+from prism.errors import FaultKind, Overloaded, PrismError, RejectedInput, SessionFault
 
 BUFFERED_EVENTS = 64
 GRACE_SECONDS = 1.0  # from the cancel flag to the kill
@@ -138,7 +138,7 @@ class Actor:
         """A stopped process cannot obey a deadline, so it gets no grace."""
         with suppress(psutil.Error):
             if self.exchange and self._process and self._process.status() == psutil.STATUS_STOPPED:
-                self._fault("the actor was stopped (SIGSTOP) and missed its deadline, so it was killed")
+                self._fault("hung", "the actor was stopped (SIGSTOP) and missed its deadline, so it was killed")
         return self.error is not None
 
     def failure(self) -> PrismError:
@@ -184,9 +184,9 @@ class Actor:
                 else:
                     await self._channel.read()
         except EOFError:
-            self._fault(None)
+            self._fault("crashed", None)
         except ProtocolError as error:
-            self._fault(f"the actor broke the protocol with {error}, so it was killed")
+            self._fault("protocol", f"the actor broke the protocol with {error}, so it was killed")
 
     async def _take(self, message: FromActor) -> None:
         exchange = self.exchange
@@ -196,7 +196,7 @@ class Actor:
                 self.started = True
                 self.changed.notify()
             case Failed() if not self.started or isinstance(message.error(), SessionFault):
-                self._fault(message.text)
+                self._fault(message.fault_kind, message.text)
             case protocol.Accepted() if exchange and generating and not exchange.accepted:
                 exchange.accepted = True
                 if exchange.stopping:
@@ -258,16 +258,20 @@ class Actor:
             if self._unread >= _UNREAD_SECONDS:
                 self._around.memory.balance()
             elif disobeyed > GRACE_SECONDS + exchange.blind_seconds:
-                self._fault(f"the actor hung: it ignored a cancellation for {disobeyed:.1f} s, so it was killed")
+                self._fault(
+                    "hung", f"the actor hung: it ignored a cancellation for {disobeyed:.1f} s, so it was killed"
+                )
             elif silent > self._around.hang_timeout + exchange.blind_seconds and not self._unread:
-                self._fault(f"the actor hung or was stopped: it made no progress for {silent:.1f} s, so it was killed")
+                self._fault(
+                    "hung", f"the actor hung or was stopped: it made no progress for {silent:.1f} s, so it was killed"
+                )
 
     # The end
 
-    def _fault(self, cause: str | None) -> None:
+    def _fault(self, kind: FaultKind, cause: str | None) -> None:
         """Set the latch now. The caller hears once the exit status and the last words are known."""
         if not self.error:
-            self._end(SessionFault(cause or "the actor died"), explain=cause is None)
+            self._end(SessionFault(cause or "the actor died", kind=kind), explain=cause is None)
 
     def close(self, reason: str = "the session is closed") -> None:
         if not self.error:
@@ -296,8 +300,11 @@ class Actor:
         with anyio.move_on_after(0.5):  # a stalled loader must not delay the news
             await reaped.wait()
         if isinstance(self.error, SessionFault):
-            cause = f"the actor {describe_exit(code)}" if explain else self.error.cause
-            self.error = SessionFault(cause, self._stderr.close())
+            cause, kind = self.error.cause, self.error.kind
+            if explain:
+                cause = f"the actor {describe_exit(code)}"
+                kind = "killed" if code == -signal.SIGKILL else "crashed"
+            self.error = SessionFault(cause, self._stderr.close(), kind)
             log().error("session_fault", session=self.session, pid=self.pid, cause=cause)
         self.release()
 

@@ -26,7 +26,7 @@ from prism.actors.protocol import (
 )
 from prism.actors.tasks import Background, Signal
 from prism.errors import ModelError
-from prism.replies import Progress, ProgressCallback
+from prism.status import Progress, ProgressCallback
 
 T = TypeVar("T")
 

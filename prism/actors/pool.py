@@ -13,9 +13,9 @@ from prism.actors.protocol import CACHED_TOKENS, GENERATED_TOKENS, Generate
 from prism.actors.spawner import Spawner
 from prism.actors.tasks import Deadline
 from prism.errors import PrismError, SessionFault
-from prism.messages import Prompt
-from prism.options import Options
-from prism.replies import Info, SessionStatus, Status
+from prism.options.calls import CallConfig
+from prism.prompts import Prompt
+from prism.status import Info, SessionStatus, Status
 
 IDLE_SESSIONS = 16  # the pool grows no further just to keep more conversations cached
 
@@ -33,8 +33,8 @@ class Place:
     def worth(self, prompt: Prompt) -> tuple[int, int]:
         """Roughly how much text a call with `prompt` would reuse here, and how much it would push out."""
         held, shared = self.prompt, self.prompt.overlap(prompt)
-        sizes = [16 + len(message["content"] or "") for message in held.messages] or [len(held.text or held.tokens)]
-        asked = len(sizes) - (len(sizes) > 1 and held.messages[-1]["role"] == "assistant")  # replies get regenerated
+        sizes = [16 + len(message.text) for message in held.messages] or [len(held.text or held.tokens)]
+        asked = len(sizes) - (len(sizes) > 1 and held.messages[-1].role == "assistant")  # replies get regenerated
         return sum(sizes[:shared]), sum(sizes[shared:asked])
 
 
@@ -57,7 +57,7 @@ class Pool:
             raise PrismError("the supervisor is closed")
 
     def request(
-        self, prompt: Prompt, options: Options, random_state: tuple[int, int], *, borrowed: bool, streamed: bool
+        self, prompt: Prompt, options: CallConfig, random_state: tuple[int, int], *, borrowed: bool, streamed: bool
     ) -> Generate:
         self._spawner.expects_constraints |= options.is_constrained
         return Generate(prompt, options, random_state, borrowed, streamed or options.logprobs is not None)
@@ -147,7 +147,7 @@ class Pool:
 
     def _status(self, place: Place) -> SessionStatus:
         actor, memory = place.actor, self._spawner.memory
-        fault = actor.error.cause if isinstance(actor.error, SessionFault) else None
+        fault = actor.error if isinstance(actor.error, SessionFault) else None
         busy = "waiting" if actor in memory.wanted else "running"
         state = (
             "faulted" if fault else "idle" if not actor.exchange else "cancelling" if actor.exchange.cancelled else busy
@@ -160,7 +160,8 @@ class Pool:
             tokens=actor.shown(CACHED_TOKENS),
             generated_tokens=actor.shown(GENERATED_TOKENS),
             memory=memory.held.get(actor, 0) * self._block_bytes,
-            fault=fault,
+            fault=fault.cause if fault else None,
+            fault_kind=fault.kind if fault else None,
             cache_salt=place.salt,
         )
 

@@ -12,14 +12,17 @@ host -> actor      Generate                  Accepted if it is streamed, any num
 """
 
 import struct
-from typing import Annotated, Any, Generic, Literal, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 import msgspec
 
-from prism.errors import ContextOverflow, ModelError, Overloaded, PrismError, RejectedInput, SessionFault
-from prism.messages import Prompt
-from prism.options import Count, Device, KvCache, Options, Positive, Quant, Speculation
-from prism.replies import Event, Info, Progress, Reply
+from prism.errors import ContextOverflow, FaultKind, ModelError, Overloaded, PrismError, RejectedInput, SessionFault
+from prism.options.calls import CallConfig
+from prism.options.supervisor import MAX_SESSIONS, MAX_THREADS, Quant, SupervisorConfig
+from prism.options.values import Count, Positive
+from prism.prompts import Prompt
+from prism.replies import Event, Reply
+from prism.status import Info, Progress
 
 T = TypeVar("T")
 
@@ -32,10 +35,8 @@ PAGE_BYTES = 32
 
 # The table that all actors share is a word for each core, then a ticket, a pid and a place in the convoy for each
 # actor, then two words for the convoy as a whole.
-MAX_CORES = 1024
-SLOTS = 4096
-MAX_SESSIONS = SLOTS // 2
-TABLE_BYTES = 8 * (MAX_CORES + 3 * SLOTS + 2)
+SLOTS = 2 * MAX_SESSIONS
+TABLE_BYTES = 8 * (MAX_THREADS + 3 * SLOTS + 2)
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
@@ -54,22 +55,10 @@ class Fetched(_Message, frozen=True):
 
 
 class Load(_Message, frozen=True):
-    """The supervisor's options. A restart fills in what the first load resolved."""
+    """What to load, and how. For a restart, `config` holds what the first load resolved."""
 
     model: str
-    max_sessions: Positive
-    max_queue: Count
-    hang_timeout: Annotated[float, msgspec.Meta(ge=0.25)]
-    threads: Positive | None = None
-    context: Positive | None = None
-    memory: int | None = None
-    system: str | None = None
-    chat_template: str | None = None
-    cache_dir: str | None = None
-    quant: Quant | None = None
-    device: Device = "cpu"
-    kv_cache: KvCache = "f16"
-    guessing: Speculation = Speculation()
+    config: SupervisorConfig
     path: str = ""
     other_path: str = ""  # of the draft, or of the file with the prediction block
     fingerprint: str | None = None
@@ -108,7 +97,7 @@ class Started(_Message, frozen=True):
 
 class Generate(_Message, frozen=True):
     prompt: Prompt
-    options: Options
+    options: CallConfig
     random_state: tuple[int, int]
     borrowed: bool
     streamed: bool
@@ -163,24 +152,37 @@ class Cancelled(_Message, frozen=True):
 
 
 class Failed(_Message, frozen=True):
-    kind: str
+    """An error on its way from a child to the host."""
+
+    class_name: str
     text: str
     overflow: tuple[int, int, bool, str] | None = None
     option: str | None = None
+    fault_kind: FaultKind = "crashed"
 
     @classmethod
     def of(cls, error: PrismError) -> "Failed":
-        overflow = error.args if isinstance(error, ContextOverflow) else None
-        text = str(error)[:4096].encode(errors="backslashreplace").decode()
-        return cls(type(error).__name__, text, overflow, error.option if isinstance(error, RejectedInput) else None)
+        """The message that carries this error."""
+        return cls(
+            class_name=type(error).__name__,
+            text=str(error)[:4096].encode(errors="backslashreplace").decode(),
+            overflow=error.args if isinstance(error, ContextOverflow) else None,
+            option=error.option if isinstance(error, RejectedInput) else None,
+            fault_kind=error.kind if isinstance(error, SessionFault) else "crashed",
+        )
 
     def error(self) -> PrismError:
+        """The error to raise in the host. One that it does not know is a fault."""
         if self.overflow:
             return ContextOverflow(*self.overflow)
-        if self.kind == "RejectedInput":
-            return RejectedInput(self.text, self.option)
-        kinds: dict[str, type[PrismError]] = {"ModelError": ModelError, "Overloaded": Overloaded}
-        return kinds.get(self.kind, SessionFault)(self.text)
+        match self.class_name:
+            case "RejectedInput":
+                return RejectedInput(self.text, self.option)
+            case "ModelError":
+                return ModelError(self.text)
+            case "Overloaded":
+                return Overloaded(self.text)
+        return SessionFault(self.text, kind=self.fault_kind)
 
 
 Request: TypeAlias = Generate | Tokenize

@@ -1,6 +1,5 @@
 """One conversation. Its history, random state and latch live here in the host, so they outlast any actor."""
 
-import copy
 import secrets
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
@@ -11,9 +10,10 @@ from prism.actors.pool import Place, Pool
 from prism.actors.stream import Stream, streaming
 from prism.actors.tasks import Deadline
 from prism.errors import PrismError, RejectedInput, SessionBusy, SessionFault
-from prism.messages import Message, Prompt, Turn, as_messages, chat_prompt, raw_prompt
-from prism.options import CallOptions, resolve
-from prism.replies import Reply
+from prism.messages import ChatMessage, Message, Turn, as_messages
+from prism.options.calls import CallOptions, call_config
+from prism.prompts import Prompt, chat_prompt, raw_prompt
+from prism.replies import Reply, message_of
 
 
 def fresh_seed(chosen: int | None) -> int:
@@ -27,9 +27,9 @@ class Session:
     raise `SessionFault` and leave it latched.
     """
 
-    def __init__(self, pool: Pool, place: Place, history: list[Message], seed: int | None) -> None:
+    def __init__(self, pool: Pool, place: Place, history: list[ChatMessage], seed: int | None) -> None:
         self._pool, self._place, self._history, self._chosen_seed = pool, place, history, seed
-        self._opening = [message for message in history[:1] if message["role"] in ("system", "developer")]
+        self._opening = [message for message in history[:1] if message.is_system]
         self._seed, self._calls = fresh_seed(seed), 0
         self._caller: object | None = None
 
@@ -51,7 +51,7 @@ class Session:
     @property
     def history(self) -> list[Message]:
         """A copy of the committed messages, the system prompt included."""
-        return copy.deepcopy(self._history)
+        return [message.as_dict() for message in self._history]
 
     async def send(self, turn: Turn, **options: Unpack[CallOptions]) -> Reply:
         """Add a turn to the history, and the reply to it."""
@@ -111,13 +111,13 @@ class Session:
         self, make_prompt: Callable[[], Prompt], given: CallOptions, *, streamed: bool
     ) -> AsyncIterator[Stream]:
         with self._exclusive():
-            options = resolve(given, self._pool.info.sampling)
-            prompt = options.shape(make_prompt())
+            options = call_config(given, self._pool.info.sampling)
+            prompt = options.applied_to(make_prompt())
             random_state = (self._seed, self._calls) if options.seed is None else (options.seed, 0)
 
             def commit(reply: Reply) -> None:
                 if prompt.messages:
-                    self._history = prompt.followed_by(reply.message).messages
+                    self._history = prompt.followed_by(message_of(reply)).messages
                 self._calls += options.seed is None
                 self._caller = None
 

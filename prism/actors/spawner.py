@@ -18,7 +18,7 @@ from prism.actors.memory import MemoryBudget
 from prism.actors.protocol import Fetch, Load, Loaded
 from prism.actors.tasks import Background, Signal
 from prism.errors import ModelError, Overloaded, PrismError
-from prism.replies import ProgressCallback
+from prism.status import ProgressCallback
 
 SPARES = 2
 _START_SECONDS = 60.0
@@ -47,17 +47,19 @@ class Spawner:
 
     async def open(self, progress: ProgressCallback | None) -> Loaded:
         try:
-            request, other_path = self._request, ""
-            path = await fetch(Fetch(request.model, request.cache_dir, request.quant), self._background, progress)
-            if other := request.guessing.draft or request.guessing.mtp_from:
-                other_path = await fetch(Fetch(other, request.cache_dir, None), self._background, progress)
-            self._request = msgspec.structs.replace(request, path=path, other_path=other_path)
+            model, config = self._request.model, self._request.config
+            path = await fetch(Fetch(model, config.cache_dir, config.quant), self._background, progress)
+            other_path = ""
+            if other := config.draft or config.mtp_from:
+                other_path = await fetch(Fetch(other, config.cache_dir, None), self._background, progress)
+            self._request = Load(model, config, path, other_path)
             loaded = await self._start_loader()
         except OSError as error:
             raise ModelError(f"{self._request.model}: no process could be started for it: {error}") from error
         info = loaded.info
-        resolved = {name: getattr(info, name) for name in ("threads", "context", "memory", "device", "fingerprint")}
-        self._request = msgspec.structs.replace(self._request, **resolved)
+        # A restart must give the same model, whatever has become of the machine's free memory or its GPU.
+        resolved = {name: getattr(info, name) for name in ("threads", "context", "memory", "device")}
+        self._request = Load(model, msgspec.structs.replace(config, **resolved), path, other_path, info.fingerprint)
         self.memory = MemoryBudget(loaded.blocks, info.max_queue)
         self._around = Surroundings(self._background, self.memory, info.hang_timeout, info.context)
         await self._spare_ready()

@@ -4,7 +4,6 @@ import os
 from array import array
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from pathlib import Path
 from typing import Any, Self, Unpack
 
 import anyio.lowlevel
@@ -12,28 +11,24 @@ import msgspec
 
 from prism.actors.log import log
 from prism.actors.pool import Pool
-from prism.actors.protocol import MAX_CORES, MAX_SESSIONS, Load, Tokenize, Tokens
+from prism.actors.protocol import Load, Tokenize, Tokens
 from prism.actors.session import Session, fresh_seed
 from prism.actors.spawner import Spawner
 from prism.actors.stream import Stream, exchanging, next_news, streaming
 from prism.actors.tasks import Background, Deadline
 from prism.errors import PrismError, RejectedInput
-from prism.messages import Prompt, Turn, as_messages, chat_prompt, raw_prompt, well_formed_texts, with_system
-from prism.options import (
-    CallOptions,
-    Device,
-    KvCache,
-    PromptOptions,
-    Speculation,
-    SpeculationMode,
-    as_quant,
-    check_seed,
-    checked,
-    parse_size,
-    resolve,
-    template_source,
+from prism.messages import Turn, as_messages, with_system
+from prism.options.calls import CallOptions, PromptOptions, call_config
+from prism.options.supervisor import (
+    SupervisorOptions,
+    model_name,
+    supervisor_config,
 )
-from prism.replies import Info, ProgressCallback, Reply, Status
+from prism.options.values import check_seed, checked
+from prism.prompts import Prompt, chat_prompt, raw_prompt
+from prism.replies import Reply, message_of
+from prism.status import Info, ProgressCallback, Status
+from prism.unicode import well_formed
 
 _IDS_AT_ONCE = 1 << 15
 
@@ -43,60 +38,24 @@ def _text(name: str, value: object) -> None:
         raise RejectedInput(f"{name} must be text, not a {type(value).__name__}")
 
 
-def _spec(model: str | os.PathLike[str] | None) -> str | None:
-    return str(Path(model).expanduser().absolute()) if isinstance(model, os.PathLike) else model
-
-
 class Supervisor:
     """Use it with `async with`, which loads the model, and on the way out reaps every process.
 
     `model` is a `.gguf` file, a checkpoint folder or `org/name[@REVISION][:QUANT]` on the Hugging Face hub.
-    `docs/api.md` explains the options. Entering raises `ModelError` or `RejectedInput`.
+    `progress` is called as a download or a conversion goes on. `SupervisorOptions` explains the other keywords.
+    A bad option raises `RejectedInput` at once. Entering raises `ModelError` or `RejectedInput`.
     """
 
     def __init__(
         self,
         model: str | os.PathLike[str],
         *,
-        threads: int | None = None,
-        context: int | None = None,
-        memory: int | str | None = None,
-        max_sessions: int = 64,
-        max_queue: int = 256,
-        system: str | None = None,
-        chat_template: str | os.PathLike[str] | None = None,
-        cache_dir: str | os.PathLike[str] | None = None,
-        quant: str | None = None,
-        device: Device = "cpu",
-        kv_cache: KvCache = "f16",
-        speculation: SpeculationMode = "auto",
-        draft: str | os.PathLike[str] | None = None,
-        draft_tokens: int | None = None,
-        mtp_from: str | os.PathLike[str] | None = None,
-        mtp_fixed: bool = False,
-        hang_timeout: float = 5.0,
         progress: ProgressCallback | None = None,
+        **options: Unpack[SupervisorOptions],
     ) -> None:
-        guessing = {"speculation": speculation, "draft_tokens": draft_tokens, "mtp_fixed": mtp_fixed}
-        given = {
-            "model": _spec(model),
-            "guessing": checked(guessing | {"draft": _spec(draft), "mtp_from": _spec(mtp_from)}, Speculation),
-            "threads": threads,
-            "context": context,
-            "memory": None if memory is None else parse_size(memory),
-            "max_sessions": max_sessions,
-            "max_queue": max_queue,
-            "system": well_formed_texts(system, 0),
-            "chat_template": template_source(chat_template),
-            "cache_dir": os.fspath(cache_dir) if isinstance(cache_dir, os.PathLike) else cache_dir,
-            "quant": None if quant is None else as_quant(quant),
-            "device": device,
-            "kv_cache": kv_cache,
-            "hang_timeout": hang_timeout,
-        }
-        self._load, self._progress = checked(given, Load), progress
-        if max_sessions > MAX_SESSIONS or (threads or 1) > MAX_CORES:
-            raise RejectedInput(f"a supervisor can have at most {MAX_SESSIONS} sessions and {MAX_CORES} threads")
+        self._config = supervisor_config(options)
+        self._load = checked({"model": model_name(model), "config": self._config}, Load)
+        self._progress = progress
         self._running: Pool | None = None
 
     async def __aenter__(self) -> Self:
@@ -144,7 +103,7 @@ class Supervisor:
 
     def _deadline(self, timeout: float | None) -> Deadline:
         self._pool.check_usable()
-        return Deadline(resolve({"timeout": timeout}, self.info.sampling).timeout)
+        return Deadline(call_config({"timeout": timeout}, self.info.sampling).timeout)
 
     @asynccontextmanager
     async def session(
@@ -159,15 +118,15 @@ class Supervisor:
         _text("system", system)
         if isinstance(history, str | Mapping):
             raise RejectedInput("history must be a list of messages")
-        messages = with_system(self._load.system if system is None else system, as_messages(history or ()))
-        if system and messages[0]["content"] != well_formed_texts(system, 0):
+        messages = with_system(self._config.system if system is None else system, as_messages(history or ()))
+        if system and messages[0].text != well_formed(system):
             raise RejectedInput("the history has a system message that differs from `system`; give only one")
         seed = None if seed is None else check_seed(seed)
         async with self._pool.own(self._deadline(timeout)) as place:
             yield Session(self._pool, place, messages, seed)
 
     def _conversation(self, messages: Turn) -> Prompt:
-        return chat_prompt(with_system(self._load.system, chat_prompt(as_messages(messages)).messages))
+        return chat_prompt(with_system(self._config.system, chat_prompt(as_messages(messages)).messages))
 
     @asynccontextmanager
     async def _pooled(
@@ -175,14 +134,14 @@ class Supervisor:
     ) -> AsyncIterator[Stream]:
         self._pool.check_usable()
         _text("cache_salt", salt)
-        options = resolve(given, self.info.sampling)
-        prompt = options.shape(prompt)
+        options = call_config(given, self.info.sampling)
+        prompt = options.applied_to(prompt)
         request = self._pool.request(prompt, options, (fresh_seed(options.seed), 0), borrowed=True, streamed=streamed)
         deadline = Deadline(options.timeout)
         async with self._pool.borrow(prompt, salt, deadline) as place:
 
             def commit(reply: Reply) -> None:
-                place.prompt = prompt.followed_by(reply.message)
+                place.prompt = prompt.followed_by(message_of(reply))
 
             async with streaming(place.actor, request, deadline, commit, given.get("schema")) as stream:
                 yield stream
@@ -221,8 +180,8 @@ class Supervisor:
     def _source(self, prompt: Turn, given: PromptOptions) -> Prompt:
         if unknown := given.keys() - PromptOptions.__optional_keys__:
             raise RejectedInput(f"{min(unknown)!r} is not an option that shapes a prompt", min(unknown))
-        options = resolve(given, self.info.sampling)
-        return options.shape(raw_prompt(prompt) if isinstance(prompt, str) else self._conversation(prompt))
+        options = call_config(given, self.info.sampling)
+        return options.applied_to(raw_prompt(prompt) if isinstance(prompt, str) else self._conversation(prompt))
 
     async def tokenize(
         self, prompt: Turn, *, timeout: float | None = None, **options: Unpack[PromptOptions]

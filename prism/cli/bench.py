@@ -13,7 +13,7 @@ from prism.bench.rates import shared_rate, single_rates
 from prism.cli.running import Resources, supervising
 from prism.cli.terminal import harmless, note
 from prism.errors import RejectedInput
-from prism.replies import Info
+from prism.status import Info
 
 Positive = Annotated[int, Parameter(validator=validators.Number(gt=0))]
 _SHARED_PROMPT = 16

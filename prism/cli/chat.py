@@ -21,7 +21,8 @@ from prism.cli.conversation import Conversation
 from prism.cli.running import Resources, supervising
 from prism.cli.terminal import Text, note
 from prism.errors import RejectedInput
-from prism.options import CallOptions, Sampling, resolve
+from prism.options.calls import CallOptions, call_config
+from prism.options.sampling import Sampling
 
 Think = Annotated[list[str] | None, Parameter(consume_multiple=(0, 1))]
 _PATIENCE_SECONDS = 3
@@ -120,7 +121,7 @@ def chat(
         max_tokens = None
     options = CallOptions(temperature=temperature, max_tokens=max_tokens, timeout=timeout, think=_think(think))
     options["schema"] = schema and _read_schema(schema)
-    resolve({**options, "seed": seed}, Sampling())  # a mistake should not have to wait for the model
+    call_config({**options, "seed": seed}, Sampling())  # a mistake should not have to wait for the model
     if prompt is None and _has_terminal():
         with start_blocking_portal() as portal, ExitStack() as stack:
             supervisor = stack.enter_context(portal.wrap_async_context_manager(supervising(model, resources, system)))

@@ -12,7 +12,7 @@ from prism.actors.supervisor import Supervisor
 from prism.cli.answer import show
 from prism.cli.terminal import complain, harmless, note, stderr
 from prism.errors import ContextOverflow, PrismError, RejectedInput, SessionFault
-from prism.options import CallOptions
+from prism.options.calls import CallOptions
 
 HELP = """\
 /reset       start this conversation again, and clear a fault

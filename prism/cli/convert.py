@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from prism.cli.terminal import loading
 from prism.errors import RejectedInput
-from prism.options import as_quant
+from prism.options.supervisor import as_quant
 
 
 def convert(

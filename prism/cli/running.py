@@ -10,7 +10,7 @@ from cyclopts import Parameter
 
 from prism.actors.supervisor import Supervisor
 from prism.cli.terminal import loading
-from prism.options import Device, KvCache, SpeculationMode
+from prism.options.supervisor import DeviceChoice, KvCache, SpeculationMode
 
 
 @Parameter(name="*")
@@ -31,7 +31,7 @@ class Resources:
     quant: str | None = None
     """The type to convert a checkpoint to: BF16, Q8_0, Q4_0, Q1_0 or Q2_0."""
 
-    device: Device = "cpu"
+    device: DeviceChoice = "cpu"
     """Where to compute. `auto` takes a GPU if there is one."""
 
     kv_cache: KvCache = "f16"

@@ -12,7 +12,7 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.spinner import Spinner
 
-from prism.replies import Progress, ProgressCallback
+from prism.status import Progress, ProgressCallback
 
 _VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n"} | {ord("\r"): None}
 _VISIBLE |= dict.fromkeys(range(0x7F, 0xA0), 0xFFFD)

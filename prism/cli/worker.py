@@ -13,7 +13,9 @@ from prism.actors.supervisor import Supervisor
 from prism.cli.running import Resources
 from prism.cli.terminal import harmless
 from prism.errors import ModelError, RejectedInput
-from prism.options import Sampling, SpeculationMode, check_seed, checked
+from prism.options.sampling import Sampling
+from prism.options.supervisor import SpeculationMode
+from prism.options.values import check_seed, checked
 from prism.worker.lines import MAX_FRAME_BYTES, Fatal, Lines, claim
 from prism.worker.worker import DEFAULT_CONTEXT, Launch, serve
 

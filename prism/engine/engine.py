@@ -17,9 +17,10 @@ from prism.engine.reports import EngineInfo, EngineStats
 from prism.engine.settings import Settings, load_options
 from prism.engine.turn import Listener, Turn
 from prism.errors import ContextOverflow, ModelError, PrismError, RejectedInput, SessionBusy
-from prism.messages import with_system
-from prism.options import CallOptions
-from prism.replies import ProgressCallback, Reply
+from prism.messages import as_messages, with_system
+from prism.options.calls import CallOptions
+from prism.replies import Reply
+from prism.status import ProgressCallback
 
 
 class ConversationFull(ContextOverflow):
@@ -158,7 +159,7 @@ class Engine:
         tokenize, turn = self._supervisor.tokenize, [{"role": "user", "content": text}]
         think = self._settings.think and self._supervisor.info.reasons
         if not self._tokens:
-            return await tokenize(with_system(self._settings.system_prompt(), turn), think=think)
+            return await tokenize(with_system(self._settings.system_prompt(), as_messages(turn)), think=think)
         # What the template puts after a reply is what two conversations share that differ only in that reply.
         ask = {"role": "user", "content": "?"}
         talks = ([ask, {"role": "assistant", "content": reply}, *turn] for reply in "a0")

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from prism.errors import PrismError
-from prism.replies import Progress, ProgressCallback
+from prism.status import Progress, ProgressCallback
 
 T = TypeVar("T")
 R = TypeVar("R")

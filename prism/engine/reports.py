@@ -4,7 +4,8 @@ from typing import Literal
 
 import msgspec
 
-from prism.replies import Info, Stats
+from prism.replies import Stats
+from prism.status import Info
 
 _FAMILIES = {"qwen": "Qwen", "gemma3": "Gemma3", "gemma4": "Gemma4"}
 _GUESSERS = {"draft": "Drafter", "mtp": "Mtp", "lookup": "Lookup"}

@@ -9,7 +9,9 @@ from typing import Any, get_args
 import msgspec
 
 from prism.errors import RejectedInput
-from prism.options import CallOptions, Device, KvCache, SpeculationMode, parse_size
+from prism.options.calls import CallOptions
+from prism.options.supervisor import DeviceChoice, KvCache, SpeculationMode
+from prism.options.values import parse_size
 
 _Parser = Callable[[str], Any]
 
@@ -67,7 +69,7 @@ _LOAD_OPTIONS: dict[str, tuple[_Parser, str | None]] = {
     "max_context": (_count, None),
     "memory": (lambda text: parse_size(text) if text else None, None),
     "cache_dir": (_path, None),
-    "device": (_one_of(Device), None),
+    "device": (_one_of(DeviceChoice), None),
     "quant": (_choice({"bf16": "BF16", "q8": "Q8_0", "int8": "Q8_0", "q4": "Q4_0", "q4_0": "Q4_0"}), None),
     "kv_cache": (_one_of(KvCache), None),
     "speculation": (_one_of(SpeculationMode), None),

@@ -10,7 +10,7 @@ import msgspec
 from prism.actors.session import Session
 from prism.actors.stream import Stream
 from prism.engine.loop_thread import LoopThread, relayed
-from prism.options import CallOptions
+from prism.options.calls import CallOptions
 from prism.replies import Event, ReasoningDelta, Reply, TextDelta, joined
 
 Listener: TypeAlias = Callable[[str, bool], object]

@@ -4,7 +4,7 @@ from typing import Any
 
 from prism.errors import RejectedInput
 from prism.generation.control import Confined, LimitExceeded
-from prism.options import Options
+from prism.options.calls import CallConfig
 from prism.replies import Reply
 from prism.text.literals import is_json
 
@@ -12,7 +12,7 @@ from prism.text.literals import is_json
 class Constraint:
     """The actor's side of an `Enforcer`, which runs in another process. Construction raises `RejectedInput`."""
 
-    def __init__(self, enforcer: Confined, options: Options) -> None:
+    def __init__(self, enforcer: Confined, options: CallConfig) -> None:
         self._enforcer = enforcer
         self._options = options
         self._mask: bytes = self._call("compile", options)

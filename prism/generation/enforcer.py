@@ -12,8 +12,8 @@ from contextlib import contextmanager
 import llguidance
 
 from prism.errors import RejectedInput
-from prism.options import Options
-from prism.schemas import Function, Schema, functions
+from prism.options.calls import CallConfig
+from prism.schemas import Schema
 from prism.text.calls.parser import CallParser
 from prism.text.gbnf import as_lark
 from prism.text.grammars import Rules
@@ -21,6 +21,7 @@ from prism.text.json_schema.alternatives import keywords
 from prism.text.json_schema.normalise import normalised
 from prism.text.json_schema.validation import exactly_decoded, first_problem, shortened, validator_for
 from prism.text.tokenizer import Tokenizer
+from prism.tools import Tool
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _MOST_FRAMES = 20_000  # references can nest a schema far deeper than its text is nested
@@ -59,7 +60,7 @@ def _refusing(subject: str, option: str) -> Iterator[None]:
         raise RejectedInput(f"{subject} cannot be enforced: it is nested too deeply", option) from None
 
 
-def _parameters(function: Function, rules: Rules) -> Schema:
+def _parameters(function: Tool, rules: Rules) -> Schema:
     """A tool's parameters in normal form, with what the styles need to know of them spelled out."""
     given: Schema = {"type": "object"} | (function.parameters or {"properties": {}})
     if given["type"] not in ("object", ["object"]) or not isinstance(given.get("properties") or {}, dict):
@@ -86,13 +87,13 @@ class Enforcer:
         self._vocabulary = vocabulary
         self._style = style
 
-    def compile(self, options: Options) -> bytes:
+    def compile(self, options: CallConfig) -> bytes:
         """Build a call's grammar, and give a bit for each token that may come first. Raises `RejectedInput`."""
         sys.setrecursionlimit(_MOST_FRAMES)
         self._options = options
         self._content_schema: Schema | None = None  # if it is to be checked
         self._call_schemas: dict[str, Schema | None] = {}  # of each tool that may be called, if it is to be checked
-        tools = [tool for tool in functions(options.tools, exact=True) if options.forced_tool in (None, tool.name)]
+        tools = [tool for tool in options.tools if options.forced_tool in (None, tool.name)]
         with _refusing(options.constraint_name, options.constraint_name):
             if options.regex is not None:
                 return self._start(llguidance.grammar_from("regex", options.regex))
@@ -106,7 +107,7 @@ class Enforcer:
                         self._start(self._grammar([tool], None))
                 raise
 
-    def _grammar(self, tools: list[Function], schema_text: str | None) -> str:
+    def _grammar(self, tools: list[Tool], schema_text: str | None) -> str:
         options, rules = self._options, Rules(self._marker_ids)
         choices, bodies = [], []
         for tool in tools:

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 
 from llguidance import LLTokenizer
 
@@ -13,6 +12,7 @@ from prism.errors import ContextOverflow, ModelError, RejectedInput
 from prism.generation.drafting import Follower
 from prism.generation.enforcer import vocabulary_for_grammars
 from prism.kernels.cpu.compiler import Compiler
+from prism.kernels.cpu.machine import usable_cores
 from prism.kernels.cpu.program import CpuProgram
 from prism.kernels.cpu.sampling import Scores
 from prism.kernels.cpu.targets import choose_target
@@ -24,26 +24,21 @@ from prism.kernels.memory import round_up
 from prism.kernels.plan import CACHE_BLOCK, Plan, Program
 from prism.models.drafters import Drafter, draft_model, prediction_block
 from prism.models.registry import describe
-from prism.options import Device, KvCache, Sampling, Speculation, checked
+from prism.options.sampling import SAMPLING_OPTIONS, Sampling
+from prism.options.supervisor import DeviceChoice, SupervisorConfig
+from prism.options.values import checked
+from prism.storage import cache_root
 from prism.text.template import ChatTemplate
 from prism.text.tokenizer import Tokenizer, check_tokenizer
 from prism.weights.file import ModelFile
 from prism.weights.locate import naming
 
 MOST_SNAPSHOTS = 4
-_NO_SPECULATION = Speculation()
-_SAMPLING_KEYS = {
-    "temperature": "temp",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repeat_penalty": "penalty_repeat",
-    "repeat_last_n": "penalty_last_n",
-}
 
 
 def _sampling_defaults(file: ModelFile) -> Sampling:
-    stored = {name: file.metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING_KEYS.items()}
+    keys = {name: f"general.sampling.{option.gguf}" for name, option in SAMPLING_OPTIONS.items() if option.gguf}
+    stored = {name: file.metadata.get(key) for name, key in keys.items()}
     if isinstance(stored["top_k"], int):
         stored["top_k"] = max(0, stored["top_k"])  # some files say -1 for no cut
     # The file keeps float32, whose 0.95 would show as 0.949999988.
@@ -54,7 +49,7 @@ def _sampling_defaults(file: ModelFile) -> Sampling:
         raise ModelError(f"its sampling defaults are not valid: {error}") from None
 
 
-def _gpu_for(device: Device, plan: Plan) -> Gpu | None:
+def _gpu_for(device: DeviceChoice, plan: Plan) -> Gpu | None:
     if device == "cpu":
         return None
     try:
@@ -70,36 +65,29 @@ def _gpu_for(device: Device, plan: Plan) -> Gpu | None:
 class Runtime:
     """Construction checks the file and is quick. `load` does the heavy work."""
 
-    def __init__(
-        self,
-        file: ModelFile,
-        threads: int,
-        cache: Path,
-        device: Device = "cpu",
-        speculation: Speculation = _NO_SPECULATION,
-        other: ModelFile | None = None,
-        kv_cache: KvCache = "f16",
-    ) -> None:
-        """`other` is the file that `speculation` names."""
-        self._file, self.speculation = file, speculation
+    def __init__(self, file: ModelFile, config: SupervisorConfig, other: ModelFile | None = None) -> None:
+        """`other` is the file that `config` names as `draft` or `mtp_from`."""
+        self._file, self.config = file, config
+        threads, cache = config.threads or usable_cores(), cache_root(config.cache_dir)
+        device, kv_cache = config.device, config.kv_cache
         self.model = describe(file)
         check_tokenizer(file, self.model.plan.logits.width)
         self.sampling = _sampling_defaults(file)
         self.team = Team(Compiler(choose_target(), cache / "kernels"), threads)
-        asks_for_guesses = speculation.speculation in ("lookup", "mtp") or other is not None or speculation.mtp_fixed
+        asks_for_guesses = config.speculation in ("lookup", "mtp") or other is not None or config.mtp_fixed
         cpu_option = "speculation" if asks_for_guesses else "kv_cache" if kv_cache != "f16" else None
         if cpu_option and device == "cuda":
             raise RejectedInput(f"this {cpu_option} runs only on the CPU", cpu_option)
         plan = self.model.plan
         self.gpu = None if cpu_option else _gpu_for(device, plan)
         self.drafter = None if self.gpu else self._drafter(other)
-        self.looks_up = not self.gpu and speculation.speculation in ("auto", "lookup") and not speculation.mtp_fixed
+        self.looks_up = not self.gpu and config.speculation in ("auto", "lookup") and not config.mtp_fixed
         self.follower: Follower | None = None
         self.program: Program
         if self.gpu:
             self.program = CudaProgram(plan, self.gpu, threads, cache / "kernels")
         else:
-            checks, drafter = speculation.speculation != "off", self.drafter
+            checks, drafter = config.speculation != "off", self.drafter
             self.program = program = CpuProgram(
                 plan, self.team, checks=checks, drafter=drafter.plan if drafter else None, int8_cache=kv_cache == "q8"
             )
@@ -108,7 +96,7 @@ class Runtime:
         self.vocabulary = plan.logits.width
 
     def _drafter(self, other: ModelFile | None) -> Drafter | None:
-        settings, decoder = self.speculation, self.model.decoder
+        settings, decoder = self.config, self.model.decoder
         if other:
             with naming(f"draft {settings.draft}" if settings.draft else f"mtp_from {settings.mtp_from}"):
                 return (draft_model if settings.draft else prediction_block)(decoder, other)

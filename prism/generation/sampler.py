@@ -12,7 +12,7 @@ from prism.errors import RejectedInput, SessionFault
 from prism.kernels.cpu.sampling import BLOCK, LOWEST, Scores
 from prism.kernels.operations import Vector
 from prism.kernels.plan import Pace
-from prism.options import Sampling
+from prism.options.sampling import Sampling
 
 
 class Sampler:
@@ -36,7 +36,7 @@ class Sampler:
         best = int(peaks.argmax())  # NaN counts as the highest
         highest = float(peaks[best])
         if highest != highest:
-            raise SessionFault("the model gave non-finite logits")
+            raise SessionFault("the model gave non-finite logits", kind="non_finite")
         return peaks, best, highest
 
     def logprobs(self, logits: Vector, token: int, count: int) -> list[tuple[int, float]]:

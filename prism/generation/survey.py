@@ -6,8 +6,7 @@ from pathlib import Path
 from prism.errors import ModelError
 from prism.generation.runtime import MOST_SNAPSHOTS, Runtime
 from prism.kernels.plan import CACHE_BLOCK, cache_blocks
-from prism.options import Speculation
-from prism.storage import cache_root
+from prism.options.supervisor import SupervisorConfig
 from prism.weights.file import ModelFile
 
 
@@ -41,7 +40,7 @@ def survey(path: Path, sessions: int, context: int | None) -> dict[str, object]:
             "file_bytes": file.size,
         }
         try:
-            runtime = Runtime(file, 1, cache_root(), speculation=Speculation("auto"))
+            runtime = Runtime(file, SupervisorConfig(threads=1))
             facts |= (needs := _needs(runtime, sessions, context))
             runtime.context_within(needs["spare_bytes"])
         except ModelError as error:

@@ -12,9 +12,11 @@ from prism.generation.guesses import Drafts, Lookup, Source
 from prism.generation.runtime import Runtime
 from prism.generation.speculation import Costs, Speculator
 from prism.generation.writer import ReplyWriter
-from prism.messages import Prompt
-from prism.options import MOST_GUESSES, Options
-from prism.replies import FinishReason, Reply, Stats, joined
+from prism.messages import ChatMessage, Role
+from prism.options.calls import CallConfig
+from prism.options.supervisor import MAX_DRAFT_TOKENS
+from prism.prompts import Prompt
+from prism.replies import FinishReason, Reply, Stats, joined, message_of
 from prism.text.tokenizer import TooManyTokens
 
 _DRAFT_TOKENS = {"mtp": 3, "draft": 6}
@@ -36,10 +38,10 @@ class Generator:
         self._costs = Costs()
 
     def _speculator(self, prompt: list[int]) -> Speculator:
-        runtime, settings = self._runtime, self._runtime.speculation
+        runtime, settings = self._runtime, self._runtime.config
         sources: list[Source] = []
         if runtime.looks_up:
-            sources.append(Lookup(prompt, settings.draft_tokens or MOST_GUESSES))
+            sources.append(Lookup(prompt, settings.draft_tokens or MAX_DRAFT_TOKENS))
         if runtime.drafter and runtime.follower:
             most = settings.draft_tokens or _DRAFT_TOKENS[runtime.drafter.kind]
             sources.append(Drafts(runtime.follower, self._control.pace, most))
@@ -62,9 +64,9 @@ class Generator:
             return tokens, None
         return tokenizer.opening + tokens, None
 
-    def lead_in(self, prompt: Prompt, next_role: str) -> list[int]:
+    def lead_in(self, prompt: Prompt, next_role: Role) -> list[int]:
         """The tokens that a conversation gives whatever the next message says."""
-        one, other = (self.encode(prompt.followed_by({"role": next_role, "content": text}))[0] for text in "a0")
+        one, other = (self.encode(prompt.followed_by(ChatMessage.of(next_role, text)))[0] for text in "a0")
         return one[: common_length(one, other)]
 
     def _whole_overlap(self, prompt: Prompt, tokens: list[int]) -> int:
@@ -78,7 +80,7 @@ class Generator:
             return len(tokens)
         with suppress(RejectedInput, ModelError):
             start = prompt.with_messages(prompt.messages[:shared])
-            return common_length(self.lead_in(start, prompt.messages[shared]["role"]), tokens)
+            return common_length(self.lead_in(start, prompt.messages[shared].role), tokens)
         return 0
 
     def _reuse(self, prompt: Prompt, tokens: list[int], *, borrowed: bool, reuse: bool) -> int:
@@ -111,7 +113,7 @@ class Generator:
             raise runtime.overflow(len(tokens))
         return tokens, rendered
 
-    def generate(self, prompt: Prompt, options: Options, random_state: tuple[int, int], *, borrowed: bool) -> Result:
+    def generate(self, prompt: Prompt, options: CallConfig, random_state: tuple[int, int], *, borrowed: bool) -> Result:
         """An interruption gives the reply so far, or `Interrupted` if the call has not been accepted yet."""
         runtime, control, began = self._runtime, self._control, time.perf_counter()
         tokens, rendered = self._fitting_tokens(prompt)
@@ -120,7 +122,7 @@ class Generator:
         cached = self._reuse(prompt, tokens, borrowed=borrowed, reuse=options.reuse)
         control.accept()
         reply = self._write(writer, self._marks(prompt, tokens), cached, began)
-        self._earlier = prompt.followed_by(reply.message)
+        self._earlier = prompt.followed_by(message_of(reply))
         return Result(reply, _problem(reply, constraint) if constraint else None)
 
     def _write(self, writer: ReplyWriter, marks: list[int], cached: int, began: float) -> Reply:

@@ -9,9 +9,8 @@ from prism.generation.runtime import Runtime
 from prism.generation.sampler import Sampler
 from prism.generation.steering import Steering
 from prism.kernels.operations import Vector
-from prism.options import Options
+from prism.options.calls import CallConfig
 from prism.replies import Event, FinishReason, Token
-from prism.schemas import functions
 from prism.text.calls.trailing import TrailingCalls
 from prism.text.reasoning import ReasoningSplitter
 from prism.text.template import ChatTemplate, UnfinishedMessage
@@ -26,7 +25,7 @@ class ReplyWriter:
         self,
         runtime: Runtime,
         control: Control,
-        options: Options,
+        options: CallConfig,
         random_state: tuple[int, int],
         prompt: list[int],
         rendered: str | None,
@@ -52,10 +51,9 @@ class ReplyWriter:
         """A reader in the state that the prompt leaves the reply in."""
         tokenizer, options = self._tokenizer, self._options
         calls = trailing = None
-        if options.tools:
-            tools = functions(options.tools)
+        if tools := options.tools:
             single = not options.parallel_tool_calls or options.forced_tool is not None
-            calls = template.style(tools, single=single, leading=options.has_format)
+            calls = template.style(tools, single=single, leading=bool(options.formats))
             trailing = TrailingCalls(template.style(tools))
         continues = rendered.continues if isinstance(rendered, UnfinishedMessage) else None
         starts_text = rendered is not None and continues is None

@@ -11,13 +11,13 @@ from prism.kernels import operations as ops
 from prism.kernels.matrix import Matrix
 from prism.kernels.memory import Pages
 from prism.kernels.operations import PADDING, Activations, Operation, Rotary, Vector, inputs, padded
-from prism.options import MOST_GUESSES
+from prism.options.supervisor import MAX_DRAFT_TOKENS
 
 T = TypeVar("T")
 AnOperation = TypeVar("AnOperation", bound=Operation)
 
 CACHE_BLOCK = 64  # the KV cache grows by this many positions at a time
-MOST_CHECKED = MOST_GUESSES + 1  # tokens in a pass that gives the logits of each
+MOST_CHECKED = MAX_DRAFT_TOKENS + 1  # tokens in a pass that gives the logits of each
 
 
 def cache_blocks(positions: int) -> int:

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar, cast, get_args
 
 from msgspec import Meta
 
-from prism.actors.protocol import MAX_SESSIONS
 from prism.errors import RejectedInput
-from prism.options import checked
+from prism.options.supervisor import MAX_SESSIONS
+from prism.options.values import checked
 
 T = TypeVar("T", int, float)
 

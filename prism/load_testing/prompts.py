@@ -46,8 +46,8 @@ def _conversation(record: Any) -> Conversation:
         raise RejectedInput(f"expected an object with one of the keys {', '.join(_HOLDERS)}")
     turns: Conversation = [[]]
     for message in as_messages(record.strip() if isinstance(record, str) else map(_message, record)):  # type: ignore[arg-type]
-        if message["role"] != "assistant" or message.get("tool_calls"):
-            turns[-1].append(message)
+        if message.role != "assistant" or message.tool_calls:
+            turns[-1].append(message.as_dict())
         elif _asks(turns[-1]):
             turns.append([])
     if not (turns := [turn for turn in turns if _asks(turn)]):

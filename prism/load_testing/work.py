@@ -7,7 +7,7 @@ from random import Random
 from prism.load_testing.plan import MAX_SECONDS, MAX_TOKENS, MAX_TURNS, Plan, distribution
 from prism.load_testing.prompts import read_prompts
 from prism.messages import Message, as_messages, with_system
-from prism.options import CallOptions
+from prism.options.calls import CallOptions
 
 # Words so common that each is one token in the usual vocabularies. Every server then gets the same text.
 WORDS = """
@@ -31,6 +31,10 @@ def _text(random: Random, tokens: float) -> str:
     return " ".join(random.choices(WORDS, k=round(tokens)))
 
 
+def _asking(text: str) -> list[Message]:
+    return [{"role": "user", "content": text}]
+
+
 class Work:
     def __init__(self, plan: Plan) -> None:
         self._seed = plan.seed
@@ -46,16 +50,20 @@ class Work:
     def random(self, *name: object) -> Random:
         return Random(repr((self._seed, *name)))
 
+    def _opened(self, messages: list[Message]) -> list[Message]:
+        """A conversation's first messages, after the shared prefix."""
+        return [message.as_dict() for message in with_system(self.prefix, as_messages(messages))]
+
     def greeting(self) -> Turn:
-        return Turn(with_system(self.prefix, as_messages("Hello.")), self._options | {"max_tokens": 2}, 0)
+        return Turn(self._opened(_asking("Hello.")), self._options | {"max_tokens": 2}, 0)
 
     def conversation(self, level: object, number: int) -> tuple[int, Iterator[Turn]]:
         """Its seed and its turns. Each level has its own, or a server's cache would know them from the level before."""
         random = self.random(level, number)
-        made_up = (as_messages(_text(random, self._prompt_tokens(random))) for _ in range(round(self._turns(random))))
+        made_up = (_asking(_text(random, self._prompt_tokens(random))) for _ in range(round(self._turns(random))))
         return random.getrandbits(31), self._said(self._own[number % len(self._own)] if self._own else made_up, random)
 
     def _said(self, turns: Iterable[list[Message]], random: Random) -> Iterator[Turn]:
         for index, messages in enumerate(turns):
             options = self._options | {"max_tokens": round(self._output_tokens(random))}
-            yield Turn(messages if index else with_system(self.prefix, messages), options, self._think_secs(random))
+            yield Turn(messages if index else self._opened(messages), options, self._think_secs(random))

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from prism.actors.log import log
 from prism.errors import PrismError
-from prism.options import checked
+from prism.options.values import checked
 from prism.serve.backend import Backend
 from prism.serve.bodies import read_object, shaped
 from prism.serve.call import Call, sse

@@ -5,8 +5,9 @@ from contextlib import AbstractAsyncContextManager
 from typing import Protocol, Unpack, runtime_checkable
 
 from prism.messages import Message
-from prism.options import CallOptions
-from prism.replies import Event, Info, Reply, Status
+from prism.options.calls import CallOptions
+from prism.replies import Event, Reply
+from prism.status import Info, Status
 
 
 class Events(Protocol):

@@ -14,7 +14,6 @@ from starlette.types import Message, Send
 from prism.errors import SessionFault
 from prism.replies import Event, Reply
 from prism.serve.backend import Events
-from prism.serve.refusals import fault_cause
 from prism.serve.service import Service
 
 T = TypeVar("T")
@@ -101,7 +100,7 @@ class Call:
                         metrics.generated_tokens += fresh
                         counted, last = counted + fresh, now
         except SessionFault as fault:
-            metrics.faults[fault_cause(fault.cause)] += 1
+            metrics.faults[fault.kind] += 1
             raise
         stats = events.reply.stats
         metrics.generated_tokens += stats.generated_tokens - counted

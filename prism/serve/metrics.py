@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterator
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from prism.replies import Status
-from prism.serve.refusals import FAULT_CAUSES
+from prism.errors import FaultKind
+from prism.status import Status
 
 _WAITS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _GAPS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
@@ -22,7 +23,7 @@ class Metrics:
         self.successful = self.failed = self.in_flight = 0
         self.generated_tokens = self.prompt_tokens = self.cached_tokens = 0
         self.inference_secs = self._request_secs = 0.0
-        self.faults = dict.fromkeys(FAULT_CAUSES, 0)
+        self.faults = dict.fromkeys(sorted(get_args(FaultKind)), 0)
         self.registry = registry = CollectorRegistry()
         self._responses = Counter("prism_responses", "Requests by outcome.", ["route", "status"], registry=registry)
 

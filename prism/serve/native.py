@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from prism.options import CallOptions
+from prism.options.calls import CallOptions
 from prism.replies import Event, Token
 from prism.serve.backend import Events
 from prism.serve.call import Call, sse

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from prism.replies import SessionStatus
+from prism.status import SessionStatus
 
 
 class Health(msgspec.Struct):

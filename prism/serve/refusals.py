@@ -12,23 +12,7 @@ from prism.errors import ContextOverflow, InvalidReply, ModelError, Overloaded, 
 RETRY_SOON = {"retry-after": "1"}
 NO_RETRY = {"x-should-retry": "false"}  # OpenAI's clients would repeat a long generation twice
 
-# Each cause of a fault, by words in its description. The first that matches counts.
-_CAUSES = {
-    "replica": "replica_lost",
-    "GPU": "gpu",
-    "non-finite": "non_finite",
-    "protocol": "protocol",
-    "hung": "hung",
-    "stopped": "hung",
-    "SIGKILL": "killed",
-    "": "crashed",
-}
-FAULT_CAUSES = sorted(set(_CAUSES.values()))
 _FIELDS: dict[str | None, str] = {"schema": "response_format", "template_options": "chat_template_kwargs"}
-
-
-def fault_cause(description: str) -> str:
-    return next(cause for words, cause in _CAUSES.items() if words in description)
 
 
 class NativeError(msgspec.Struct, omit_defaults=True):
@@ -81,7 +65,7 @@ def refusal_for(error: BaseException) -> Refusal:
         case Overloaded():
             return server_full()
         case SessionFault():
-            message = f"the session that ran this request failed ({fault_cause(error.cause)}); it will be replaced"
+            message = f"the session that ran this request failed ({error.kind}); it will be replaced"
             return Refusal(500, message, code="session_fault", headers=NO_RETRY)
         case InvalidReply():
             return Refusal(500, str(error), code="invalid_reply", headers=NO_RETRY)

@@ -7,12 +7,12 @@ from importlib.metadata import version
 from pathlib import PurePath
 
 from prism.errors import PrismError
-from prism.replies import Status
 from prism.serve.backend import Backend, Distant
 from prism.serve.capacity import Capacity
 from prism.serve.metrics import Metrics
 from prism.serve.refusals import Refusal
 from prism.serve.settings import Settings
+from prism.status import Status
 
 VERSION = version("prism-supervised-inference")
 DEFAULT_MODEL = "default"

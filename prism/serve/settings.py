@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from prism.errors import RejectedInput
-from prism.options import Positive, parse_size
+from prism.options.values import Positive, parse_size
 
 MAX_DEPTH = 100
 MAX_CONTAINERS = 100_000  # a million empty lists would hold up every stream for a second

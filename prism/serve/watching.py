@@ -3,11 +3,11 @@
 import msgspec
 from prometheus_client.exposition import choose_encoder
 
-from prism.replies import SessionStatus
 from prism.serve.call import Call
 from prism.serve.overview import Health, Overview, SessionRow
-from prism.serve.refusals import RETRY_SOON, Refusal, fault_cause
+from prism.serve.refusals import RETRY_SOON, Refusal
 from prism.serve.service import VERSION, Service
+from prism.status import SessionStatus
 
 
 def _health(service: Service) -> Health:
@@ -39,7 +39,7 @@ def _check_may_watch(call: Call) -> None:
 
 def _row(session: SessionStatus) -> SessionRow:
     row = msgspec.convert(session, SessionRow, from_attributes=True)
-    return msgspec.structs.replace(row, fault=session.fault and fault_cause(session.fault))
+    return msgspec.structs.replace(row, fault=session.fault_kind)
 
 
 async def metrics(call: Call) -> None:

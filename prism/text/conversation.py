@@ -5,10 +5,11 @@ from itertools import takewhile
 from typing import Any
 
 from prism.errors import RejectedInput
-from prism.messages import Message
+from prism.messages import ChatMessage, Message
 from prism.schemas import Schema
 from prism.text.exact_json import decoded
 from prism.text.literals import normalised
+from prism.tools import Tool
 
 Escape = Callable[[str], str]
 
@@ -22,18 +23,6 @@ def escaped(value: Any, escape: Escape) -> Any:
     return escape(value) if isinstance(value, str) else value
 
 
-def _joined_parts(parts: list[Message]) -> str:
-    """A line break keeps two parts apart, unless there is white space between them already."""
-    texts: list[str] = []
-    for part in parts:
-        if not (text := part["text"]):
-            continue
-        if texts and not texts[-1][-1].isspace() and not text[0].isspace():
-            texts.append("\n")
-        texts.append(text)
-    return "".join(texts)
-
-
 def _as_mapping(arguments: str) -> object:
     """Templates drop or mangle anything else. A cut-off call is closed, and what is still no object is wrapped."""
     if not isinstance(value := decoded(arguments or "{}"), dict):
@@ -41,21 +30,16 @@ def _as_mapping(arguments: str) -> object:
     return value if isinstance(value, dict) else {"arguments": arguments}
 
 
-def _plain(message: Message) -> Message:
-    content = message["content"] or ""
-    shaped: Message = message | {
-        "role": "system" if message["role"] == "developer" else message["role"],
-        "content": content if isinstance(content, str) else _joined_parts(content),
-    }
-    if "tool_calls" in message:
-        shaped["tool_calls"] = [call | {"function": dict(call["function"])} for call in message["tool_calls"]]
-        for call in shaped["tool_calls"]:
-            call["function"]["arguments"] = _as_mapping(call["function"]["arguments"])
+def _plain(message: ChatMessage) -> Message:
+    shaped = message.as_dict()
+    shaped.update(role="system" if message.is_system else message.role, content=message.text)
+    for call in shaped.get("tool_calls", ()):
+        call["function"]["arguments"] = _as_mapping(call["function"]["arguments"])
     return shaped
 
 
-def plain_messages(messages: list[Message], escape: Escape) -> list[Message]:
-    """Escaped copies, in which each content is one text and each call's arguments are a mapping."""
+def plain_messages(messages: list[ChatMessage], escape: Escape) -> list[Message]:
+    """Escaped dicts, in which each content is one text and each call's arguments are a mapping."""
     try:
         return [escaped(_plain(message), escape) for message in messages]
     except RecursionError:
@@ -68,10 +52,10 @@ def split_opening(messages: list[Message]) -> tuple[list[Message], list[Message]
     return opening, messages[len(opening) :]
 
 
-def plain_tools(tools: str, escape: Escape) -> list[Schema]:
-    """Escaped definitions, from their JSON. Null fields are left out, since templates would print them as "None"."""
+def plain_tools(tools: list[Tool], escape: Escape) -> list[Schema]:
+    """Escaped definitions. Null fields are left out, since templates would print them as "None"."""
     definitions = []
-    for tool in escaped(decoded(tools or "[]"), escape):
+    for tool in escaped([decoded(tool.definition) for tool in tools], escape):
         function = {key: value for key, value in tool["function"].items() if value is not None}
         definitions.append(tool | {"function": function})
     return definitions

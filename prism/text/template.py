@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any, Self
 
 from prism.errors import PrismError, RejectedInput
-from prism.messages import Message, Prompt
+from prism.messages import Message
+from prism.prompts import Prompt
 from prism.schemas import Schema
 from prism.text.calls.fallback import spelled_out
 from prism.text.calls.json_style import ListedCalls

@@ -11,6 +11,7 @@ from gguf import GGUFWriter
 
 from prism.errors import ModelError
 from prism.kernels.operations import Vector
+from prism.options.sampling import SAMPLING_OPTIONS
 from prism.weights import names
 from prism.weights.recipes import RECIPES
 from prism.weights.tokenizer_json import TokenizerJson
@@ -31,15 +32,10 @@ def settings_checked() -> Iterator[None]:
 def _write_sampling(writer: GGUFWriter, generation: dict[str, Any]) -> None:
     if generation.get("do_sample") is False:
         generation = generation | {"temperature": 0.0}
-    for name, add in {
-        "temperature": writer.add_sampling_temp,
-        "top_k": writer.add_sampling_top_k,
-        "top_p": writer.add_sampling_top_p,
-        "min_p": writer.add_sampling_min_p,
-        "repetition_penalty": writer.add_sampling_penalty_repeat,
-    }.items():
-        if generation.get(name) is not None:
-            add(generation[name])
+    for option in SAMPLING_OPTIONS.values():
+        if option.checkpoint and generation.get(option.checkpoint) is not None:
+            add = writer.add_int32 if option.given_as is int else writer.add_float32
+            add(f"general.sampling.{option.gguf}", generation[option.checkpoint])
     if generation.get("suppress_tokens"):
         writer.add_array(SUPPRESSED_KEY, [int(index) for index in generation["suppress_tokens"]])
 

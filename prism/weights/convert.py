@@ -11,8 +11,8 @@ import numpy as np
 from filelock import FileLock
 from gguf import GGUFWriter
 
-from prism.options import Quant
-from prism.replies import Progress, ProgressCallback
+from prism.options.supervisor import Quant
+from prism.status import Progress, ProgressCallback
 from prism.storage import written_atomically
 from prism.weights.checkpoint import Checkpoint, settings_checked
 from prism.weights.encode import FILE_TYPES, TYPE_IDS, encode, stored_type

@@ -7,7 +7,7 @@ from gguf import GGMLQuantizationType, quants
 from numpy.typing import NDArray
 
 from prism.errors import ModelError
-from prism.options import Quant
+from prism.options.supervisor import Quant
 from prism.weights.formats import FORMATS
 
 TYPE_IDS = {"F32": 0, "Q4_0": 2, "Q8_0": 8, "BF16": 30, "Q1_0": 41, "Q2_0": 42}

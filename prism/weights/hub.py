@@ -10,7 +10,7 @@ from huggingface_hub import errors
 from huggingface_hub.file_download import repo_folder_name
 
 from prism.errors import ModelError
-from prism.replies import Progress, ProgressCallback
+from prism.status import Progress, ProgressCallback
 from prism.storage import written_atomically
 from prism.weights.checkpoint import Checkpoint
 from prism.weights.header import leading_architecture

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Literal
 
 from prism.errors import ModelError
-from prism.options import Quant, as_quant
-from prism.replies import ProgressCallback
+from prism.options.supervisor import Quant, as_quant
+from prism.status import ProgressCallback
 from prism.storage import cache_root, written_atomically
 from prism.weights.names import CONVERSION_VERSION, is_gguf, may_be_model, parts_of
 

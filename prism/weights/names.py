@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import get_args
 
 from prism.errors import ModelError
-from prism.options import Quant
+from prism.options.supervisor import Quant
 
 CONVERSION_VERSION = 2
 """It is in the name of each cached conversion. Raise it when the same checkpoint should convert to other bytes."""

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from prism.options import Count, Positive
+from prism.options.values import Count, Positive
 from prism.text.tokenizer import Tokenizer, check_tokenizer
 from prism.weights.file import ModelFile
 from prism.worker.lines import MAX_FRAME_BYTES, Fatal, Lines, Request, Unsigned, parse

@@ -13,7 +13,8 @@ from prism.actors.session import Session
 from prism.actors.supervisor import Supervisor
 from prism.actors.tasks import Deadline
 from prism.errors import DeadlineExceeded, PrismError
-from prism.options import Positive, Sampling
+from prism.options.sampling import Sampling
+from prism.options.values import Positive
 from prism.replies import Reply, Token
 from prism.worker.lines import MAX_FRAME_BYTES, Fatal, Lines, Request, Strict, Unsigned, parse
 

@@ -10,7 +10,7 @@ import pytest
 
 import prism
 from prism.kernels.cpu.machine import spare_memory, usable_cores
-from prism.options import parse_size
+from prism.options.values import parse_size
 from tests.support.processes import cpu_seconds, descriptors, eventually
 
 ENDLESS = {"ignore_eos": True}

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import prism
-from prism.messages import well_formed
+from prism.unicode import well_formed
 from tests.support.tiny import TOKENS, TYPES, Tiny
 
 TEMPLATE = "{% for message in messages %}[{{ message.role }}] {{ message.content }}\n{% endfor %}[assistant]"

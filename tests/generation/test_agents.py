@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import prism
-from prism.schemas import tools_text
+from prism.tools import as_tools
 from tests.support import reference
 from tests.support.templates import CALL_MARKERS, TEMPLATES, WITH_MARKERS
 from tests.support.tiny import END, END_THINK, THINK, TOKENS, Tiny, scripted
@@ -109,7 +109,7 @@ async def test_one_call_at_most_and_calls_across_a_stop_string(tmp_path):
 async def test_a_required_call_fits_its_schema(style, markers, tmp_path):
     model = Tiny(template=TEMPLATES[style], **(WITH_MARKERS if markers else {}))
     tools = [paint, code, ping, *[weather] * (markers and style != "tagged")]
-    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in json.loads(tools_text(tools))}
+    schemas = {tool.name: tool.parameters for tool in as_tools(tools)}
     bias = BRIEF | {END: 30} | ({len(TOKENS) + CALL_MARKERS.index('<|"|>'): 15} if markers else {})
     async with running(model, tmp_path) as supervisor:
         assert supervisor.info.tool_style == style.replace("fallback", "json")

@@ -9,8 +9,7 @@ import pytest
 
 from bench import llama_cpp
 from prism.generation.runtime import Runtime
-from prism.options import Speculation
-from prism.storage import cache_root
+from prism.options.supervisor import SupervisorConfig
 from prism.weights.convert import converted
 from prism.weights.file import ModelFile
 from tests.models.test_against_transformers import FIXTURES
@@ -21,7 +20,7 @@ from tests.support.reference import relative_error
 def drafted(model, other, settings, length, count):
     """The drafter's logits for its guess number `count` after `length` tokens, and all its guesses."""
     with ModelFile(model) as file, ModelFile(other) as second:
-        runtime = Runtime(file, 1, cache_root(), speculation=settings, other=second)
+        runtime = Runtime(file, settings, second)
         runtime.load(256)
     runtime.program.forward(PROMPT[: length - 1], 0, lambda: 1, logits=False)
     runtime.follower.follow(PROMPT[: length - 1], length - 1, lambda: 1)
@@ -34,7 +33,12 @@ def test_gemmas_assistant_matches_transformers(tmp_path):
     paths = [converted(folder, tmp_path, lambda _: None, "BF16") for folder in folders]
     with np.load(FIXTURES / "small.npz") as fixtures:
         for count, expected in enumerate(fixtures["assistant"], 1):
-            assert relative_error(drafted(*paths, Speculation("auto", draft="d"), 30, count)[0], expected) < 0.01
+            assert (
+                relative_error(
+                    drafted(*paths, SupervisorConfig(threads=1, speculation="auto", draft="d"), 30, count)[0], expected
+                )
+                < 0.01
+            )
 
 
 def peer_prediction(path, tokens, hidden):
@@ -82,5 +86,5 @@ def test_the_prediction_block_matches_llama_cpp(name, tmp_path):
     assert relative_error(peer_prediction(ours, PROMPT[:100], hidden)[-1], expected[-1]) < 0.03
     for path in (theirs, ours):
         for length in (2, 30, 100):
-            found, _ = drafted(path, path, Speculation("mtp", mtp_from="m"), length, 1)
+            found, _ = drafted(path, path, SupervisorConfig(threads=1, speculation="mtp", mtp_from="m"), length, 1)
             assert relative_error(found, expected[length - 1]) < 0.005

@@ -9,12 +9,12 @@ import pytest
 from prism import Stats
 from prism.generation.enforcer import vocabulary_for_grammars
 from prism.replies import joined
-from prism.schemas import Function
 from prism.text.calls.gemma_style import GemmaCalls
 from prism.text.calls.json_style import JsonCalls, ListedCalls
 from prism.text.calls.llama_style import LlamaCalls
 from prism.text.calls.tagged_style import TaggedCalls
 from prism.text.grammars import Rules
+from prism.tools import as_tools
 from tests.support.templates import WITH_MARKERS
 from tests.support.tiny import END, Tiny
 from tests.support.tools import called
@@ -30,7 +30,7 @@ SCHEMAS = {
     "fs.read": only(),
     "code": only(word={"type": "string", "pattern": "^a$"}),  # tags cannot express this
 }
-FUNCTIONS = [Function(name, parameters=schema) for name, schema in SCHEMAS.items()]
+FUNCTIONS = as_tools([{"name": name, "parameters": schema} for name, schema in SCHEMAS.items()])
 ON = '{"name": "fs.read/v1:x", "arguments": {"on": true}}'
 READ = '{"name": "fs.read", "arguments": {}}'
 TAGS = "<function=fs.read/v1:x>\n<parameter=on>\nTrue\n</parameter>\n</function>"
@@ -120,7 +120,7 @@ def test_no_call_gets_round_the_grammar(style, prose, tokenizer):
 
 def test_a_tag_s_value_gets_its_type_from_schemas_as_zod_writes_them():
     optional = {"anyOf": [{"not": {}}, {"type": "integer"}]}
-    function = Function("f", parameters=only(a=optional, b={"$ref": "#/properties/a/anyOf/1"}))
+    (function,) = as_tools([{"name": "f", "parameters": only(a=optional, b={"$ref": "#/properties/a/anyOf/1"})}])
     text = "<tool_call><function=f><parameter=a>1</parameter><parameter=b>2</parameter></function></tool_call>"
     reply = joined(TaggedCalls([function]).feed(text, last=True), [], "stop", Stats())
     assert reply.tool_calls[0]["function"]["arguments"] == '{"a":1,"b":2}'

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from prism import ReasoningDelta, Stats, TextDelta, ToolCallDelta
 from prism.replies import joined
-from prism.schemas import functions, tools_text
 from prism.text.calls.gemma_style import GemmaCalls
 from prism.text.calls.json_style import JsonCalls
 from prism.text.calls.llama_style import LlamaCalls
@@ -14,11 +13,12 @@ from prism.text.calls.tagged_style import TaggedCalls
 from prism.text.calls.trailing import TrailingCalls
 from prism.text.literals import normalised
 from prism.text.reasoning import CHANNEL, THINK, ReasoningSplitter
+from prism.tools import as_tools
 from tests.support.tools import TOOLS
 from tests.text.cases import CASES, Q
 
 STYLES = {style.name: style for style in (JsonCalls, TaggedCalls, LlamaCalls, GemmaCalls)}
-FUNCTIONS = functions(tools_text(TOOLS))
+FUNCTIONS = as_tools(TOOLS)
 FRAGMENTS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=save>", "</function>", "<parameter=text>"),
     *("<parameter=tags>", "</parameter>", '{"name":"save"', '"arguments":', "<|python_tag|>", "<|tool_call>call:save{"),
@@ -148,5 +148,5 @@ def test_pieces_are_sent_as_soon_as_they_are_certain():
 def test_a_tagged_value_is_a_string_if_its_schema_allows_one(schema, expected):
     definitions = {"n": {"type": "number"}, "loop": {"anyOf": [{"$ref": "#/$defs/loop"}, {"type": "integer"}]}}
     tool = {"name": "f", "parameters": {"properties": {"k": schema}, "$defs": definitions}}
-    (event,) = TaggedCalls(functions(tools_text([tool]))).feed("<tool_call><function=f><parameter=k>3</parameter>")
+    (event,) = TaggedCalls(as_tools([tool])).feed("<tool_call><function=f><parameter=k>3</parameter>")
     assert event.arguments == f'{{"k":{expected}'

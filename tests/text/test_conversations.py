@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prism import ModelError, RejectedInput
-from prism.messages import Prompt
-from prism.schemas import tools_text
+from prism.messages import as_messages
+from prism.prompts import Prompt
 from prism.text.template import ChatTemplate
+from prism.tools import as_tools
 from tests.support.conversations import conversation, texts_of
 from tests.support.templates import LISTING, TEMPLATES
 from tests.support.tiny import CHATML, END, END_THINK, THINK
@@ -60,7 +61,7 @@ def render(tiny):
 
     def rendered(source, messages, **options):
         template = templates.setdefault(source, ChatTemplate(source, tokenizer))
-        return tokenizer.markers.unescape(template.render(Prompt(messages, **options)))
+        return tokenizer.markers.unescape(template.render(Prompt(as_messages(messages), **options)))
 
     return rendered
 
@@ -70,7 +71,7 @@ def chatml(*turns):
 
 
 @pytest.mark.parametrize("name", FUSSY)
-@given(shape=SHAPES, tools=st.sampled_from(["", tools_text([ping])]))
+@given(shape=SHAPES, tools=st.sampled_from([[], as_tools([ping])]))
 def test_every_text_is_shown_once_and_in_order(render, name, shape, tools):
     messages = conversation(shape)
     prompt = render(FUSSY[name], messages, tools=tools)
@@ -118,7 +119,7 @@ def test_a_tool_needs_no_description_or_parameters(render):
     demanding = (
         "{% for t in tools %}{{ '<tool_call>' + t.function.description + t.function.parameters.type }}{% endfor %}"
     )
-    tools = tools_text([{"name": "f", "description": None}])
+    tools = as_tools([{"name": "f", "description": None}])
     assert render(demanding + CHATML, conversation("user"), tools=tools).startswith("<tool_call>object<|im_start|>")
     assert '"function": {"name": "f"}}' in render(TEMPLATES["json"], conversation("user"), tools=tools)
 
@@ -143,7 +144,9 @@ def continuing(**fields):
 @pytest.mark.parametrize("text", ["one, two,", "one, ", "```json\n", "text0.", "<think>", "a<|im_end|>"])
 def test_a_continued_prompt_ends_with_the_message_as_text(tiny, source, text):
     tokenizer = tokenizer_of(tiny)
-    prompt = ChatTemplate(source, tokenizer).render(Prompt(continuing(content=text), continue_final_message=True))
+    prompt = ChatTemplate(source, tokenizer).render(
+        Prompt(as_messages(continuing(content=text)), continue_final_message=True)
+    )
     tokens = tokenizer.encode_marked(prompt)
     assert tokenizer.decode(tokens) == chatml(("user", "text0.")) + text
     assert [token for token in tokens if token in (END, THINK, END_THINK)] == [END]
@@ -164,7 +167,7 @@ def test_a_message_that_the_template_hides_cannot_be_continued(render):
 
 
 def test_a_template_that_asks_for_lists_gets_earlier_calls_as_one(render):
-    prompt = render(LISTING, conversation("user call+call tool tool"), tools=tools_text([ping]))
+    prompt = render(LISTING, conversation("user call+call tool tool"), tools=as_tools([ping]))
     block = prompt.rpartition("<tool_call>")[2].partition("</tool_call>")[0]
     assert json.loads(block) == [{"name": "weather", "arguments": {"city": f"city1.{index}"}} for index in (0, 1)]
 

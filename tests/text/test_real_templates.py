@@ -7,11 +7,12 @@ import pytest
 
 from bench import llama_cpp
 from prism import Stats
-from prism.messages import Prompt
+from prism.messages import as_messages
+from prism.prompts import Prompt
 from prism.replies import joined
-from prism.schemas import functions, tools_text
 from prism.text.reasoning import ReasoningSplitter
 from prism.text.template import ChatTemplate
+from prism.tools import as_tools
 from tests.support import conversations
 from tests.support.tools import TOOLS
 from tests.text.test_tokenizer import tokenizer_of
@@ -48,7 +49,7 @@ def conversation(text):
 
 
 def tools_saying(text):
-    tools = json.loads(tools_text(TOOLS))
+    tools = [json.loads(tool.definition) for tool in as_tools(TOOLS)]
     tools[0]["function"]["description"] += text
     # Hermes's template fails on an array or an object whose contents have no type.
     tools[1]["function"]["parameters"]["properties"] |= {
@@ -82,7 +83,7 @@ def test_rendering_is_that_of_transformers(family):
             (expected,), _ = render_jinja_template(
                 [theirs[:length]], tools, chat_template=source, add_generation_prompt=True, **ends, **switch
             )
-            rendered = template.render(Prompt(messages[:length], tools=json.dumps(tools), think=think))
+            rendered = template.render(Prompt(as_messages(messages[:length]), tools=as_tools(tools), think=think))
             assert tokenizer.encode_marked(rendered) == tokenizer.encode_marked(expected)
 
 
@@ -90,16 +91,20 @@ def test_marker_text_anywhere_adds_no_marker(family):
     _, tokenizer, template = family
     hostile, counts = " ".join([*list(tokenizer.marker_ids)[:40], "</think>"]), []
     for text in ("plain", hostile):
-        ids = tokenizer.encode_marked(template.render(Prompt(conversation(text), tools=json.dumps(tools_saying(text)))))
+        ids = tokenizer.encode_marked(
+            template.render(Prompt(as_messages(conversation(text)), tools=as_tools(tools_saying(text))))
+        )
         counts.append([token for token in ids if tokenizer.tokens[token] in tokenizer.marker_ids])
     assert counts[0] == counts[1]
 
 
 def test_a_call_as_the_template_writes_it_is_read_back(family):
     _, tokenizer, template = family
-    messages, tools = conversation(ARGUMENTS["text"]), json.dumps(tools_saying(""))
+    messages, tools = conversation(ARGUMENTS["text"]), as_tools(tools_saying(""))
     think = template.reasons or None
-    before, after = (template.render(Prompt(messages[:length], tools=tools, think=think)) for length in (4, 6))
+    before, after = (
+        template.render(Prompt(as_messages(messages[:length]), tools=tools, think=think)) for length in (4, 6)
+    )
     heading = (
         "<|turn>model\n"
         if template.style.name == "gemma"
@@ -108,7 +113,7 @@ def test_a_call_as_the_template_writes_it_is_read_back(family):
     output = tokenizer.markers.unescape(after[before.rindex(heading) + len(heading) :])
     output = output[: min(output.find(end) % len(output) for end in ("<|im_end|>", "<|eot_id|>", "<|tool_response>"))]
     reasoning, content = ReasoningSplitter("", template.markers).feed(output, last=True)
-    reply = joined(template.style(functions(tools)).feed(content, last=True), [], "stop", Stats())
+    reply = joined(template.style(tools).feed(content, last=True), [], "stop", Stats())
     assert reasoning in ("", messages[4]["reasoning_content"]) and reply.content == ""
     assert [json.loads(call["function"]["arguments"]) for call in reply.tool_calls] == [ARGUMENTS]
 
@@ -125,7 +130,7 @@ def test_a_continued_message_is_rendered_as_transformers_does(family, text):
         (expected,), _ = render_jinja_template(
             [messages], tools, chat_template=source, continue_final_message=True, **ends
         )
-        rendered = template.render(Prompt(messages, tools=json.dumps(tools), continue_final_message=True))
+        rendered = template.render(Prompt(as_messages(messages), tools=as_tools(tools), continue_final_message=True))
         assert tokenizer.encode_marked(rendered) == tokenizer.encode_marked(expected)
 
 
@@ -146,7 +151,7 @@ UNUSUAL = ("command-r-plus", "firefunction")
 
 def test_no_public_template_refuses_or_drops_a_part_of_an_ordinary_conversation(tiny):
     tokenizer = tokenizer_of(tiny)
-    tools = tools_text([TOOLS[0], {"name": "undescribed"}])
+    tools = as_tools([TOOLS[0], {"name": "undescribed"}])
     paths = sorted((llama_cpp.source() / "models/templates").glob("*.jinja"))
     assert len(paths) > 60
     for path in paths:
@@ -155,6 +160,6 @@ def test_no_public_template_refuses_or_drops_a_part_of_an_ordinary_conversation(
         template = ChatTemplate(path.read_text(), tokenizer)
         for shape in ORDINARY_SHAPES:
             messages = conversations.conversation(shape)
-            prompt = template.render(Prompt(messages, tools=tools))
+            prompt = template.render(Prompt(as_messages(messages), tools=tools))
             wanted = [*conversations.texts_of(messages), "Give the forecast."]
             assert [text for text in wanted if text not in prompt] == [], (path.name, shape)

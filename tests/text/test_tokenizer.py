@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from bench import llama_cpp
 from prism import ModelError, RejectedInput
-from prism.messages import Prompt
+from prism.messages import as_messages
+from prism.prompts import Prompt
 from prism.text.markers import Markers
 from prism.text.template import ChatTemplate
 from tests.support.tiny import CHATML, END, MARKERS, SPELLING, START, Tiny
@@ -69,7 +70,9 @@ def test_plain_text_gives_no_marker_and_comes_back_whole(tokenizer, text):
 @given(st.lists(TRICKY, min_size=1, max_size=4))
 def test_only_the_template_makes_markers(tokenizer, texts):
     joining = "<|im_start|>{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}><|im_end|>"
-    rendered = ChatTemplate(joining, tokenizer).render(Prompt([{"role": "user", "content": text} for text in texts]))
+    rendered = ChatTemplate(joining, tokenizer).render(
+        Prompt(as_messages([{"role": "user", "content": text} for text in texts]))
+    )
     assert tokenizer.encode_marked(rendered) == [START, *tokenizer.encode("".join(texts) + ">"), END]
 
 
@@ -82,7 +85,7 @@ def test_the_longest_of_many_spellings_is_found(spellings, text):
 
 def test_parts_and_the_developer_role(tokenizer):
     parts = [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}]
-    rendered = ChatTemplate(CHATML, tokenizer).render(Prompt([{"role": "developer", "content": parts}]))
+    rendered = ChatTemplate(CHATML, tokenizer).render(Prompt(as_messages([{"role": "developer", "content": parts}])))
     expected = [START, *b"system\n<|im_\nend|>", END, *b"\n", START, *b"assistant\n"]
     assert tokenizer.encode_marked(rendered) == expected
 
@@ -100,7 +103,7 @@ def test_parts_and_the_developer_role(tokenizer):
 )
 def test_bad_templates(tokenizer, source, error, words):
     with pytest.raises(error, match=words):
-        ChatTemplate(source, tokenizer).render(Prompt([{"role": "user", "content": "Hi"}]))
+        ChatTemplate(source, tokenizer).render(Prompt(as_messages([{"role": "user", "content": "Hi"}])))
 
 
 def test_an_unknown_split_rule_is_not_guessed(tmp_path):

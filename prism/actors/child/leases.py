@@ -16,10 +16,11 @@ from contextlib import suppress
 
 import numpy as np
 
-from prism.actors.protocol import MAX_CORES, SLOTS
+from prism.actors.protocol import SLOTS
 from prism.kernels.cpu import convoy
 from prism.kernels.cpu.convoy import LEASE, WAKE_SIGNAL
 from prism.kernels.cpu.team import Team
+from prism.options.supervisor import MAX_THREADS
 
 # Times are in microseconds.
 _RENEWAL = 3_000
@@ -36,7 +37,7 @@ def _now() -> int:
 class Leases:
     def __init__(self, table: mmap.mmap, slot: int, team: Team) -> None:
         words = np.frombuffer(table, np.int64)
-        parts = np.split(words, [MAX_CORES + count * SLOTS for count in range(4)])
+        parts = np.split(words, [MAX_THREADS + count * SLOTS for count in range(4)])
         self._cores, self._address = words[: team.threads], words.ctypes.data
         _, self._tickets, self._pids, self._places, self._shared = parts
         self._slot, self._team = slot, team

@@ -22,10 +22,8 @@ from prism.actors.protocol import Failed, Load, Loaded
 from prism.errors import ModelError, PrismError, RejectedInput
 from prism.generation.cache import TokenCache
 from prism.generation.runtime import Runtime
-from prism.kernels.cpu.machine import usable_cores
 from prism.kernels.plan import CACHE_BLOCK
-from prism.replies import Info
-from prism.storage import cache_root
+from prism.status import Info
 from prism.weights.file import ModelFile
 from prism.weights.locate import naming
 
@@ -38,6 +36,7 @@ def _kill_and_reap(pid: int) -> int:
 class Loader:
     def __init__(self, host: Host, request: Load) -> None:
         self._host, self._request = host, request
+        self._config = config = request.config
         self._table = mmap.mmap(host.shared[0], protocol.TABLE_BYTES)
         self._actors: set[int] = set()
         with ExitStack() as stack:
@@ -46,23 +45,20 @@ class Loader:
                 with naming(request.other_path):
                     other = stack.enter_context(ModelFile(Path(request.other_path)))
             self._file_bytes = file.size
-            threads = request.threads or usable_cores()
-            self._runtime = runtime = Runtime(
-                file, threads, cache_root(request.cache_dir), request.device, request.guessing, other, request.kv_cache
-            )
-            self._memory = request.memory or runtime.program.spare_memory()
+            self._runtime = runtime = Runtime(file, config, other)
+            self._memory = config.memory or runtime.program.spare_memory()
             longest, affordable = runtime.model.longest_context, runtime.context_within(self._memory)
-            if (request.context or 0) > longest:
-                raise RejectedInput(f"context cannot be {request.context}: this model's longest is {longest}")
-            runtime.load(request.context or affordable, request.chat_template, self._memory)
+            if (config.context or 0) > longest:
+                raise RejectedInput(f"context cannot be {config.context}: this model's longest is {longest}")
+            runtime.load(config.context or affordable, config.chat_template, self._memory)
             self._quant = runtime.quant
             file.metadata.clear()
         if request.fingerprint not in (None, runtime.fingerprint):
             raise ModelError("the file has changed since the supervisor loaded it")
         self._compile_templates()
         self._cache = TokenCache(runtime.program, runtime.snapshots_within(self._memory), runtime.follower)
-        if request.system:
-            prime(runtime, self._cache, request.system, Leases(self._table, 0, runtime.team), self._inherited)
+        if config.system:
+            prime(runtime, self._cache, config.system, Leases(self._table, 0, runtime.team), self._inherited)
 
     def _compile_templates(self) -> None:
         """The file's own may fail, since raw prompts need none. Each call that does need it will hear why."""
@@ -71,7 +67,7 @@ class Loader:
                 self._runtime.template.compile()
                 self._runtime.tool_template.compile()
         except Exception as error:
-            if self._request.chat_template:
+            if self._config.chat_template:
                 line = f" at line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
                 raise RejectedInput(f"chat_template is not valid{line}: {error}", "chat_template") from None
 
@@ -98,7 +94,7 @@ class Loader:
             weight_bytes=program.weight_bytes,
             bytes_read_per_token=program.bytes_read,
             cache_bytes_per_token=program.block_bytes // CACHE_BLOCK,
-            kv_cache=request.kv_cache,
+            kv_cache=self._config.kv_cache,
             context=runtime.context,
             longest_context=runtime.model.longest_context,
             sampling=runtime.sampling,
@@ -107,9 +103,9 @@ class Loader:
             speculation=runtime.guesses_from,
             threads=runtime.team.threads,
             memory=self._memory,
-            max_sessions=request.max_sessions,
-            max_queue=request.max_queue,
-            hang_timeout=request.hang_timeout,
+            max_sessions=self._config.max_sessions,
+            max_queue=self._config.max_queue,
+            hang_timeout=self._config.hang_timeout,
             system_tokens=self._cache.inherited,
             load_secs=0,
         )

@@ -12,7 +12,8 @@ from prism.generation.cache import TokenCache
 from prism.generation.control import Confined
 from prism.generation.runtime import Runtime
 from prism.generation.turn import Generator
-from prism.messages import Prompt
+from prism.messages import ChatMessage
+from prism.prompts import Prompt
 from prism.replies import Event
 
 
@@ -50,7 +51,7 @@ def prime(runtime: Runtime, cache: TokenCache, system: str, leases: Leases, keep
     def work() -> None:
         with os.fdopen(sink, "wb") as out:
             control = _Alone(leases)
-            tokens = Generator(runtime, cache, control).lead_in(Prompt([{"role": "system", "content": system}]), "user")
+            tokens = Generator(runtime, cache, control).lead_in(Prompt([ChatMessage.of("system", system)]), "user")
             out.write(array("i", [len(tokens), *tokens]))
             if len(tokens) <= runtime.room:
                 runtime.program.attach()

@@ -30,7 +30,7 @@ class CudaDriver:
         def call(*arguments: object) -> Any:
             status, *results = function(*arguments)
             if status:
-                raise SessionFault(f"the GPU failed: cu{name} gave {status.name}")
+                raise SessionFault(f"the GPU failed: cu{name} gave {status.name}", kind="gpu")
             return results[0] if len(results) == 1 else results
 
         setattr(self, name, call)

@@ -200,7 +200,7 @@ class CudaProgram:
             waited += min(now - polled_at, _LONGEST_POLL_SECONDS)
             polled_at = now
             if waited > _WAIT_SECONDS:
-                raise SessionFault(f"the GPU hung: it finished nothing for {_WAIT_SECONDS:g} s")
+                raise SessionFault(f"the GPU hung: it finished nothing for {_WAIT_SECONDS:g} s", kind="gpu")
             if waited > _SPIN_SECONDS:
                 pace()
                 time.sleep(0.0001)

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from prism.messages import MAX_MESSAGES, Message
-from prism.options import CallOptions
+from prism.options.calls import CallOptions
 from prism.replies import Event, ReasoningDelta, Reply, Stats, TextDelta, Token, ToolCallDelta
 from prism.serve.backend import Events
 from prism.serve.call import Call

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 import msgspec
 from msgspec import UNSET, Meta, UnsetType
 
-from prism.options import MAX_STOP_STRINGS, CallOptions
+from prism.options.calls import MAX_STOP_STRINGS, CallOptions
 from prism.replies import Reply, Token
 from prism.serve.bodies import with_exact_numbers
 from prism.serve.call import Call, sse

@@ -4,7 +4,7 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from prism.options import CallOptions
+from prism.options.calls import CallOptions
 from prism.serve.bodies import with_exact_numbers
 from prism.serve.refusals import Refusal
 

@@ -11,7 +11,8 @@ from ray.serve.handle import DeploymentHandle
 
 from prism.actors.supervisor import Supervisor
 from prism.errors import RejectedInput
-from prism.options import Positive, checked, parse_size, template_source
+from prism.options.template_file import template_source
+from prism.options.values import Positive, checked, parse_size
 from prism.serve.app import App
 from prism.serve.ray.replica import Replica
 from prism.serve.ray.replicas import Replicas

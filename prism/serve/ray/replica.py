@@ -11,8 +11,9 @@ from ray import serve
 
 from prism.actors.supervisor import Supervisor
 from prism.errors import PrismError, SessionFault
-from prism.replies import Event, Info, Reply, Status, Token
+from prism.replies import Event, Reply, Token
 from prism.serve.guard import is_loopback
+from prism.status import Info, Status
 
 Update: TypeAlias = tuple[Event | Reply | PrismError, int, int]
 """What a stream has come to, with its prompt tokens and its generated tokens so far."""
@@ -24,7 +25,7 @@ _MOST_GATHER_SECONDS = 0.25
 
 def _sendable(error: PrismError) -> PrismError:
     """Errors travel as values and without an actor's last words, since Ray logs whatever is raised."""
-    return SessionFault(error.cause) if isinstance(error, SessionFault) else error
+    return SessionFault(error.cause, kind=error.kind) if isinstance(error, SessionFault) else error
 
 
 def _budget() -> dict[str, Any]:

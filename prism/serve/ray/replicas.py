@@ -14,11 +14,12 @@ from ray.serve.handle import DeploymentHandle
 
 from prism.errors import Overloaded, PrismError, SessionFault
 from prism.messages import Message
-from prism.options import CallOptions
-from prism.replies import Event, Info, Reply, Status
+from prism.options.calls import CallOptions
+from prism.replies import Event, Reply
 from prism.serve.overview import ReplicaSession
 from prism.serve.ray.replica import Update
 from prism.serve.ray.routing import chat_keys, raw_keys
+from prism.status import Info, Status
 
 _REPORT_SECONDS = 2.0
 
@@ -33,7 +34,7 @@ def _translated() -> Iterator[None]:
     except RayServeException:
         raise PrismError("the deployment is not available") from None
     except RayError:
-        raise SessionFault("the replica was lost") from None
+        raise SessionFault("the replica was lost", kind="replica_lost") from None
 
 
 class RemoteStream:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from prism.replies import Event, TextDelta, ToolCallDelta
-from prism.schemas import Function, Schema
+from prism.schemas import Schema
 from prism.text.grammars import GAP, Rules
 from prism.text.scanner import BLANKS, Reading, Scanner
+from prism.tools import Tool
 
 _STRAY = BLANKS + "}])>,;.'\"`"  # models leave such marks between a call and its closer, where they say nothing
 
@@ -24,7 +25,7 @@ class CallParser(ABC):
     closer: ClassVar[str] = "</tool_call>"
     other_openers: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, functions: Sequence[Function], *, single: bool = False, leading: bool = False) -> None:
+    def __init__(self, functions: Sequence[Tool], *, single: bool = False, leading: bool = False) -> None:
         """`single` ends the reply with its first call. With `leading`, no call can follow text."""
         self._functions = {function.name: function for function in functions}
         self._single = single

@@ -1,0 +1,30 @@
+"""Read the docstrings of options, for help texts, the OpenAPI document and the reference page."""
+
+import ast
+import inspect
+import sys
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+
+@cache
+def _docstrings_in(module: str) -> dict[str, dict[str, str]]:
+    """By class and attribute. Python does not keep an attribute's docstring, so they come from the source."""
+    found: dict[str, dict[str, str]] = {}
+    for node in ast.parse(inspect.getsource(sys.modules[module])).body:
+        if isinstance(node, ast.ClassDef):
+            found[node.name] = {}
+            for pair in pairwise(node.body):
+                match pair:
+                    case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                        found[node.name][name] = " ".join(text.split())
+    return found
+
+
+def descriptions(*declaring: Any) -> dict[str, str]:
+    """Each option's docstring as one line. A `TypedDict` does not know its bases, so give those too."""
+    found: dict[str, str] = {}
+    for options in declaring:
+        found |= _docstrings_in(options.__module__)[options.__name__]
+    return found
