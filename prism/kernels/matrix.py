@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 RUN = 32
 """The columns whose integer codes are packed together, and whose activations share a scale."""
+_PIECE_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,8 @@ class Matrix:
 
     def pieces(self, multiple: int) -> Iterator[tuple[int, Blocks]]:
         """Runs of rows that fit a core's cache, each padded with zeros to a multiple of `multiple` rows."""
-        step = max(1, (256 << 10) * 8 // (self.columns * self.coding.bits * multiple)) * multiple
+        row_bits = self.columns * self.coding.bits
+        step = max(1, 8 * _PIECE_BYTES // (row_bits * multiple)) * multiple
         for first in range(0, self.rows, step):
             count = min(step, self.rows - first)
             codes, scales = self.read(first, count)

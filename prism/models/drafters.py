@@ -25,7 +25,7 @@ class Drafter:
 
 
 def _check_vocabulary(model: ModelFile, draft: ModelFile) -> None:
-    """Either may have more padding at its end."""
+    """Refuse a drafter whose tokens are not the model's. Either may have more padding at its end."""
     ours, theirs = (file.value("tokenizer.ggml.tokens", list) for file in (model, draft))
     for index, (one, other) in enumerate(zip(ours, theirs, strict=False)):
         if one != other:

@@ -63,7 +63,7 @@ class TensorSource:
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
-        """With the experts, if there are any, as the first axis."""
+        """The GGUF tensor's shape, with the experts, if there are any, as the first axis."""
         return self.shape if None in self.pieces else (len(self.pieces), *self.shape)
 
     def load(self) -> NDArray[Any]:

@@ -57,7 +57,10 @@ def _split_rule_name(steps: list[Component], whole_words: bool) -> str:
 
 
 class TokenizerJson:
-    """`source` is `tokenizer.json`, `settings` is `tokenizer_config.json`, and the model has `size` tokens."""
+    """A checkpoint's tokenizer.
+
+    `source` is `tokenizer.json`, `settings` is `tokenizer_config.json`, and the model has `size` tokens.
+    """
 
     def __init__(self, source: dict[str, Any], settings: dict[str, Any], size: int) -> None:
         self._settings = settings

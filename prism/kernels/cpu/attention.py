@@ -201,7 +201,7 @@ def attend(code: CpuCode, cache_layout: CacheLayout, most_tokens: int) -> None:
 
 
 def attend_in_shares(code: CpuCode, cache_layout: CacheLayout, most_tokens: int) -> None:
-    """For when there are too few KV heads to go round the threads. An item has a share of the segments."""
+    """Attention for when there are fewer KV heads than threads. An item has a share of one head's segments."""
     q = code.rows()
     cache = code.rows(I8)
     partials = code.rows()

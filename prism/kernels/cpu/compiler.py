@@ -17,7 +17,11 @@ _CLOCK = getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)  # the first is
 
 
 class CpuCode(VectorCode, KernelCode):
-    """The code of a kernel. It does one item of a step, and takes the step's arguments in order."""
+    """The code of a CPU kernel, which does one item of a step.
+
+    `item` is the item's number, `tokens` the number of tokens in the pass, and `start` the first token's position. The
+    step's own arguments are taken in order, with `integer`, `array` and `rows`.
+    """
 
     def __init__(self, name: str, target: CpuTarget) -> None:
         super().__init__(name, I64, [I64] * 4)
@@ -33,7 +37,7 @@ class CpuCode(VectorCode, KernelCode):
         return self._words[self._taken - 1]
 
     def clock(self) -> Value:
-        """In nanoseconds, as `time.monotonic_ns` has it."""
+        """The time in nanoseconds, as `time.monotonic_ns` has it."""
         parts = self.stack(I64, 2)
         self.call("clock_gettime", I32, self.value(_CLOCK, I32), parts)
         return parts[0] * 1_000_000_000 + parts[1]

@@ -11,7 +11,7 @@ from prism.kernels.emit import F32, I8, I64, Pointer, Value, Variable
 
 
 def routing_bytes(experts: int, chosen: int, tokens: int) -> int:
-    """For each active expert its number and its range of the sorted pairs; the sorted pairs; each pair's weight."""
+    """The size of a routing: each active expert's number and range of pairs, the sorted pairs, and their weights."""
     return 8 * (3 * experts + 2 * chosen * tokens)
 
 
@@ -22,7 +22,7 @@ def _routing(code: CpuCode, experts: int) -> tuple[Pointer, Pointer, Pointer]:
 
 
 def route(code: CpuCode, experts: int, chosen: int, tokens: int) -> None:
-    """One item for the whole pass. The weights are a softmax over the chosen experts, times each one's scale."""
+    """Choose each token's experts, in one item. Their weights are a softmax over them, times each one's scale."""
     logits = code.rows()
     scales = code.array()
     ranges, order, weights = _routing(code, experts)
@@ -76,7 +76,7 @@ def route(code: CpuCode, experts: int, chosen: int, tokens: int) -> None:
 def multiply_experts(
     code: CpuCode, layout: PanelLayout, token_tiles: tuple[int, ...], experts: int, chosen: int
 ) -> None:
-    """An item is a share of the panels of one active expert."""
+    """Multiply each active expert by its tokens. An item is a share of one expert's panels."""
     weights = code.rows(I8)
     x = code.rows(I8)
     out = code.rows()
@@ -98,7 +98,7 @@ def multiply_experts(
 
 
 def combine(code: CpuCode, experts: int, chosen: int, width: int) -> None:
-    """An item is a token."""
+    """Add up a token's results from its experts, by their weights. An item is a token."""
     x = code.rows()
     out = code.rows()
     _, _, weights = _routing(code, experts)

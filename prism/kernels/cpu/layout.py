@@ -76,7 +76,7 @@ def prefetch(code: CpuCode, weights: Pointer, first: int, last: int) -> None:
 
 
 def prepare(code: CpuCode, layout: PanelLayout) -> None:
-    """An item is a share of one token's groups."""
+    """Turn activations into what the layout's products read. An item is a share of one token's groups."""
     x = code.rows()
     out = code.rows(I8)
     groups = code.integer()
@@ -122,7 +122,7 @@ def write_panels(
 
 
 def multiply(code: CpuCode, layout: PanelLayout, token_tiles: tuple[int, ...]) -> None:
-    """An item is a share of the panels times a span of tokens."""
+    """matrix . x + bias + residual. An item is a share of the panels times a span of tokens."""
     weights = code.array(I8)
     x = code.rows(I8)
     bias = code.array()
@@ -142,7 +142,7 @@ def multiply(code: CpuCode, layout: PanelLayout, token_tiles: tuple[int, ...]) -
 
 
 def embed(code: CpuCode, layout: PanelLayout) -> None:
-    """An item is a token. Rows come from the packed matrix, so tied embeddings are in memory once."""
+    """Decode a token's row of a packed matrix, so that tied embeddings are in memory once. An item is a token."""
     weights = code.array(I8)
     ids = code.array(I32)
     out = code.rows()

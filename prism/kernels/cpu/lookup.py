@@ -54,7 +54,7 @@ class LookupLayout(PanelLayout):
 
     @property
     def _base(self) -> int:
-        """Of the digits of an index."""
+        """The base in which an index has a digit for each weight."""
         return len(self.coding.levels)
 
     @property

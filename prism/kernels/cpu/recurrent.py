@@ -44,7 +44,10 @@ def _softplus(x: Value) -> Value:
 
 
 def delta_rule(code: CpuCode, shape: DeltaShape, epsilon: float, tentative: bool) -> None:
-    """An item is a V head. Its state is cut into strips of columns, each of which stays in L1 for all tokens."""
+    """Move one V head's state through the tokens, and give each token's output.
+
+    The state is cut into strips of columns, each of which stays in the L1 cache for all the tokens.
+    """
     qkv = code.rows()
     alpha = code.rows()
     beta = code.rows()

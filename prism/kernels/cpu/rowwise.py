@@ -39,7 +39,7 @@ def rms_norm(code: CpuCode, width: int, run: int, epsilon: float) -> None:
 
 
 def pointwise(code: CpuCode, formula: str) -> None:
-    """See `prism.kernels.operations.Formula`. Rows are padded to whole vectors."""
+    """Apply a `prism.kernels.operations.Formula` to each element. Rows are padded to whole vectors."""
     number = code.integer().to(I32).view(F32)
     first = code.rows()
     second = code.rows()

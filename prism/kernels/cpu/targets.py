@@ -107,7 +107,7 @@ def _arm_features() -> dict[str, bool]:
 
 
 def supported_targets() -> list[CpuTarget]:
-    """Those that this CPU can run, the fastest first."""
+    """The targets that this CPU can run, the fastest first."""
     present = llvm.get_host_cpu_features() if X86 else _arm_features()
     return [target for target in TARGETS if all(present.get(feature) for feature in target.features)]
 
@@ -125,6 +125,7 @@ class VectorCode(Code):
     """Code for one target."""
 
     target: CpuTarget
+    """The instruction set that the code is for."""
 
     def pinned(self, value: Value) -> Value:
         """The same value, computed here and now. Left alone, LLVM reorders a tile's sums and spills them."""

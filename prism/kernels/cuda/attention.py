@@ -117,7 +117,7 @@ class _Head:
 
 
 def store_kv(code: GpuCode, shape: AttentionShape) -> None:
-    """A warp for each KV head of each token."""
+    """Put keys and values in the cache, with a warp for each KV head of each token."""
     _Head(code, shape, code.block).store_kv()
 
 

@@ -46,7 +46,7 @@ class GpuCode(KernelCode):
         return next(self._unread)
 
     def await_inputs(self) -> None:
-        """Until here a kernel may touch only weights, as earlier launches may still be running."""
+        """Wait for earlier launches. Before this a kernel may touch only weights, as they may still be running."""
         if self._overlaps:
             self.assembly("griddepcontrol.wait;", "~{memory}", VOID)
 

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class CudaDriver:
-    """`driver.MemAlloc(size)` calls `cuMemAlloc`, raises on an error and gives the results."""
+    """The driver's API. `driver.MemAlloc(size)` calls `cuMemAlloc`, raises on an error and gives the results."""
 
     def __init__(self) -> None:
         try:

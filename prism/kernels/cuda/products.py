@@ -43,7 +43,7 @@ class ProductInput:
 
 
 def prepare(code: GpuCode, layout: TileLayout, source: ProductInput) -> None:
-    """A warp for each slab of each token."""
+    """Turn activations into the records that products read, with a warp for each slab of each token."""
     first = code.rows()
     second = code.rows()
     records = code.array(I32)
@@ -141,7 +141,7 @@ class _Block:
 
 
 def multiply_token(code: GpuCode, layout: TileLayout, source: ProductInput, tiles: int, matrices: int) -> None:
-    """One token. The first weights are fetched while earlier launches still run."""
+    """The product for one token. The first weights are fetched while earlier launches still run."""
     records = code.array(I32)
     block = _Block(code, layout, source, tiles, 1, matrices)
     rounds = -(-source.slabs // WARPS)
@@ -162,7 +162,7 @@ def multiply_token(code: GpuCode, layout: TileLayout, source: ProductInput, tile
 
 
 def multiply_prompt(code: GpuCode, layout: TileLayout, source: ProductInput, tiles: int, matrices: int) -> None:
-    """Several tokens. A block multiplies its tiles by `PROMPT_TOKENS` of them."""
+    """The product for several tokens. A block multiplies its tiles by `PROMPT_TOKENS` of them."""
     frame = code.array(I32)
     records = code.array(I32)
     block = _Block(code, layout, source, tiles, PROMPT_TOKENS, matrices)
@@ -180,7 +180,7 @@ def multiply_prompt(code: GpuCode, layout: TileLayout, source: ProductInput, til
 
 
 def embed(code: GpuCode, layout: TileLayout, width: int) -> None:
-    """A thread for each column of each token."""
+    """Decode each token's row of a packed matrix, with a thread for each column."""
     frame = code.array(I32)
     weights = code.array(I8)
     out = code.rows()
