@@ -157,6 +157,32 @@ Pace: TypeAlias = Callable[[], int]
 """Called every few milliseconds of work. It may wait or raise, and gives the number of cores to use."""
 
 
+class SpeculativePasses(Protocol):
+    """The passes of a model or of its drafter, on a device that can speculate."""
+
+    plan: Plan
+    """What the passes run."""
+    chunk: int
+    """The most tokens in one pass."""
+
+    @property
+    def logits(self) -> Vector:
+        """The logits after the last token of the latest pass that asked for them."""
+
+    @property
+    def hidden(self) -> Vector:
+        """The rows of `Plan.hidden` from the latest pass, and unused ones after them."""
+
+    def forward(self, tokens: list[int], start: int, pace: Pace, *, logits: bool, given: Vector | None = None) -> None:
+        """Run tokens at positions from `start` on. `given` has the rows of `Plan.given`."""
+
+    def check(self, tokens: list[int], start: int, pace: Pace) -> Vector:
+        """A tentative pass: the logits after each of a few tokens. A recurrent state stays as it was."""
+
+    def accept(self, count: int, pace: Pace) -> None:
+        """Move the recurrent state past the first `count` tokens of the last check."""
+
+
 class Program(Protocol):
     """A plan made ready for a device, with the KV cache of one sequence. A fork gets a cache of its own."""
 
@@ -174,6 +200,14 @@ class Program(Protocol):
     """The state of the recurrent layers, which starts as zeros."""
     descriptors: list[int]
     """The file descriptors that a fork must keep open."""
+
+    @property
+    def speculative(self) -> SpeculativePasses | None:
+        """The model's passes, if the program was made for tentative ones or with a drafter."""
+
+    @property
+    def drafter(self) -> SpeculativePasses | None:
+        """The drafter's passes, if the program was made with one."""
 
     def spare_memory(self) -> int:
         """How much of the device's memory weights and caches may take by default."""

@@ -81,7 +81,7 @@ class Passes:
 
 
 class CpuProgram(Passes):
-    """See `prism.kernels.plan.Program`. A drafter's plan shares its weights' pages, its cache blocks and its state."""
+    """A `Program` on the CPU. A drafter's plan shares the pages of its weights, its cache blocks and its state."""
 
     def __init__(
         self,
@@ -106,6 +106,11 @@ class CpuProgram(Passes):
         self.block_bytes = sum(map(self._cache_bytes, both.operations)) or 4096  # budgets count in blocks
         self.state_bytes = sum(map(state_bytes, both.operations))
         self.state = Pages(self.state_bytes, huge=self.state_bytes >= 4 << 20) if self.state_bytes else None
+
+    @property
+    def speculative(self) -> Passes | None:
+        """The model's passes, if the program was made with `checks` or a drafter."""
+        return self if self._checks or self.drafter else None
 
     def spare_memory(self) -> int:
         """The bytes of this machine's memory that weights and caches may take by default."""

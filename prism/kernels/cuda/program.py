@@ -35,7 +35,10 @@ def _tile_bytes(matrix: Matrix) -> int:
 
 
 class CudaProgram:
-    """See `prism.kernels.plan.Program`."""
+    """A `Program` on an NVIDIA GPU."""
+
+    speculative = None
+    drafter = None
 
     def __init__(self, plan: Plan, gpu: Gpu, threads: int, cache: Path) -> None:
         self.chunk = CHUNK
@@ -241,5 +244,5 @@ class CudaProgram:
         return data.data
 
     def import_cache(self, data: memoryview) -> None:
-        """Each actor uploads its own copy."""
+        """Keep the start of the KV cache, of which each actor uploads its own copy in `attach`."""
         self._inherited = bytes(data)
