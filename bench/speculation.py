@@ -11,7 +11,8 @@ import cyclopts
 
 import prism
 from bench.speed import SMOLLM, find_model
-from prism.generation.runtime import Runtime
+from prism.generation.model import load_model
+from prism.generation.preparation import prepare_model
 from prism.options.supervisor import SupervisorConfig
 from prism.weights.file import ModelFile
 
@@ -61,9 +62,9 @@ async def compare(model: str, cases: list[tuple[str, str, int, dict]], rounds: i
 
 def checking(model: str) -> None:
     with ModelFile(Path(find_model(model))) as file:
-        runtime = Runtime(file, SupervisorConfig(threads=2, speculation="lookup"))
-        runtime.load(256)
-    program, best = runtime.program, dict.fromkeys((1, 2, 4, 8), 9.0)
+        prepared = prepare_model(file, SupervisorConfig(threads=2, speculation="lookup"))
+        program = load_model(prepared, 256).program
+    best = dict.fromkeys((1, 2, 4, 8), 9.0)
     program.forward([100] * 128, 0, lambda: 2, logits=False)
     for count in list(best) * 12:
         began = time.perf_counter()

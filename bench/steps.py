@@ -7,7 +7,8 @@ from pathlib import Path
 import cyclopts
 
 from bench.speed import find_model
-from prism.generation.runtime import Runtime
+from prism.generation.model import load_model
+from prism.generation.preparation import prepare_model
 from prism.kernels.cpu.team import Schedule
 from prism.options.supervisor import SupervisorConfig
 from prism.weights.file import ModelFile
@@ -17,9 +18,9 @@ from prism.weights.locate import locate
 def main(model: str, *, tokens: int = 1, start: int = 256, threads: int = 2, rounds: int = 7) -> None:
     """Run each kernel's steps alone, at position `start`, and print the best of the rounds."""
     with ModelFile(Path(locate(find_model(model), None, lambda _: None))) as file:
-        runtime = Runtime(file, SupervisorConfig(threads=threads, speculation="off"))
-        runtime.load(start + tokens)
-    program, team = runtime.program, runtime.team
+        prepared = prepare_model(file, SupervisorConfig(threads=threads, speculation="off"))
+        loaded = load_model(prepared, start + tokens)
+    program, team = loaded.program, loaded.device.team
     for first in range(0, start, program.chunk):
         program.forward([100] * min(program.chunk, start - first), first, lambda: threads, logits=False)
     program.forward(list(range(100, 100 + tokens)), start, lambda: threads, logits=True)

@@ -1,1 +1,1 @@
-"""One turn: prefix reuse, sampling and stopping."""
+"""A loaded model, and one call on it: prefix reuse, sampling, constraints, speculation and stopping."""

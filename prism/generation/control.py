@@ -22,17 +22,17 @@ class Confined(Protocol):
 
 
 class Control(Protocol):
-    """Each method may wait, and may raise `Interrupted`."""
+    """The services that generation gets from its process. Each method may wait, and may raise `Interrupted`."""
 
     @property
     def is_alone(self) -> bool:
         """Whether no other session wants a core."""
 
     def pace(self) -> int:
-        """See `prism.kernels.plan.Pace`."""
+        """Check for cancellation, and give the number of cores to use. Call it every few milliseconds of work."""
 
     def reserve(self, blocks: int) -> bool:
-        """Get leave to hold this many cache blocks. False means that the cache was dropped meanwhile: look again."""
+        """Get permission to hold this many cache blocks. False means that the cache was dropped meanwhile."""
 
     def accept(self) -> None:
         """Say that the prompt and the options have passed every check."""

@@ -2,18 +2,22 @@
 
 import numpy as np
 
-from prism.kernels.cpu.program import Passes
 from prism.kernels.operations import Vector
-from prism.kernels.plan import Pace
+from prism.kernels.plan import Pace, SpeculativePasses
 
 _MOST_BEHIND = 64  # tokens. Catching up is far cheaper in one pass than a token at a time.
 
 
-class Follower:
-    """A drafter that takes the model's hidden state reads each token with that of the token before it."""
+class DraftRunner:
+    """Runs a drafter for one sequence.
 
-    def __init__(self, model: Passes, drafter: Passes, *, has_cache: bool) -> None:
-        self._model, self._drafter, self._has_cache = model, drafter, has_cache
+    A drafter that takes the model's hidden state reads each token together with the state of the token before it.
+    """
+
+    def __init__(self, model: SpeculativePasses, drafter: SpeculativePasses, *, has_cache: bool) -> None:
+        self._model = model
+        self._drafter = drafter
+        self._has_cache = has_cache
         self._vocabulary = min(model.plan.logits.width, drafter.plan.logits.width)
         self.length = 0  # tokens that it has read
         self._rows = 0  # in its last pass
@@ -24,39 +28,48 @@ class Follower:
 
     def _given(self, first: int, end: int) -> Vector | None:
         """After the cache is cut, one row is unknown. Zeros stand in for it, as they do before the first token."""
-        if not (given := self._drafter.plan.given):
+        given = self._drafter.plan.given
+        if not given:
             return None
         zeros = np.zeros(given.width, np.float32)
         return np.stack([self._hidden.get(position - 1, zeros) for position in range(first, end)])
 
     def cut(self, length: int) -> None:
+        """Forget all but the first `length` tokens."""
         self.length = min(self.length, length)
         self._hidden = {position: row for position, row in self._hidden.items() if position < length}
 
-    def follow(self, tokens: list[int], count: int, pace: Pace) -> None:
-        """The model's last pass has added the last `count` of these tokens."""
+    def record_pass(self, tokens: list[int], count: int, pace: Pace) -> None:
+        """Note that the model's last pass has added the last `count` of these tokens."""
         if self._drafter.plan.given:
             self._hidden |= enumerate(self._model.hidden[:count].copy(), len(tokens) - count)
         if len(tokens) - self.length >= _MOST_BEHIND:
             self.catch_up(tokens, pace)
 
     def catch_up(self, tokens: list[int], pace: Pace, *, logits: bool = False) -> None:
-        while self._has_cache and (first := self.length) < len(tokens):
+        """Have the drafter read the tokens that it has not read yet."""
+        while self._has_cache and self.length < len(tokens):
+            first = self.length
             end = min(len(tokens), first + self._drafter.chunk)
-            wanted, given = logits and end == len(tokens), self._given(first, end)
+            wanted = logits and end == len(tokens)
+            given = self._given(first, end)
             self._drafter.forward(self._known(tokens[first:end]), first, pace, logits=wanted, given=given)
-            self._rows, self.length = end - first, end
+            self._rows = end - first
+            self.length = end
         self.length = max(self.length, len(tokens))
         self._hidden = {position: row for position, row in self._hidden.items() if position >= len(tokens) - 2}
 
     def guess(self, context: list[int], count: int, pace: Pace) -> list[int]:
-        """The model has computed all of `context` but its last token."""
-        drafter, last, guesses = self._drafter, len(context) - 1, list[int]()
+        """Guess the `count` tokens after `context`, of which the model has computed all but the last."""
+        drafter = self._drafter
+        last = len(context) - 1
+        guesses: list[int] = []
         self.length = min(self.length, last)
         self.catch_up(context, pace, logits=True)
         if not self._has_cache:
             drafter.forward(context[-1:], last - 1, pace, logits=True, given=self._given(last, last + 1))
-        logits, row = drafter.logits, self._rows - 1 if self._has_cache else 0
+        logits = drafter.logits
+        row = self._rows - 1 if self._has_cache else 0
         while True:
             guesses.append(int(logits[: self._vocabulary].argmax()))
             if len(guesses) == count:
@@ -67,4 +80,5 @@ class Follower:
             given = drafter.hidden[row : row + 1].copy() if drafter.plan.given else None
             position = last + len(guesses) if self._has_cache else last - 1
             drafter.forward(guesses[-1:], position, pace, logits=True, given=given)
-            logits, row = drafter.logits, 0
+            logits = drafter.logits
+            row = 0

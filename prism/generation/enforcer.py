@@ -33,7 +33,8 @@ class _Table:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self.eos_token_id, self.bos_token_id = min(tokenizer.end_tokens), None
+        self.eos_token_id = min(tokenizer.end_tokens)
+        self.bos_token_id = None
         self.tokens = [tokenizer.piece(token) for token in range(len(tokenizer.tokens))]
         for token in {*tokenizer.marker_ids.values(), *tokenizer.end_tokens}:
             self.tokens[token] = b"\xff" + tokenizer.tokens[token].encode()
@@ -67,7 +68,8 @@ def _parameters(function: Tool, rules: Rules) -> Schema:
         raise ValueError("its parameters are not those of an object")
     schema = normalised(given | {"type": "object"}, lenient=function.strict is False)
     validator_for(schema)
-    properties, required = schema.get("properties", {}), schema.get("required", [])
+    properties = schema.get("properties", {})
+    required = schema.get("required", [])
     is_plain = keywords(schema) - {"required"} == {"type", "properties"}
     if is_plain and all(name in properties for name in required):
         schema["additionalProperties"] = False
@@ -108,8 +110,10 @@ class Enforcer:
                 raise
 
     def _grammar(self, tools: list[Tool], schema_text: str | None) -> str:
-        options, rules = self._options, Rules(self._marker_ids)
-        choices, bodies = [], []
+        options = self._options
+        rules = Rules(self._marker_ids)
+        choices = []
+        bodies = []
         for tool in tools:
             with _refusing(f"the tool {tool.name}", "tools"):
                 parameters = _parameters(tool, rules)
@@ -151,12 +155,15 @@ class Enforcer:
     def problem(self, content: str | None, calls: list[tuple[str, str]]) -> str | None:
         """Why the content, or a call's name and arguments, do not fit their whole schema. None if they all do."""
         schema = self._content_schema
-        if content is not None and schema is not None and (problem := first_problem(validator_for(schema), content)):
-            return f"the reply does not fit the schema: {problem}"
+        if content is not None and schema is not None:
+            problem = first_problem(validator_for(schema), content)
+            if problem:
+                return f"the reply does not fit the schema: {problem}"
         for name, arguments in calls:
             if name not in self._call_schemas:
                 return f"the model called {name!r:.140}, which is not one of the tools that it may call"
             schema = self._call_schemas[name]
-            if schema is not None and (problem := first_problem(validator_for(schema), arguments)):
+            problem = None if schema is None else first_problem(validator_for(schema), arguments)
+            if problem:
                 return f"the call to {name} does not fit that tool's parameters: {problem}"
         return None

@@ -16,6 +16,8 @@ from prism.options.sampling import Sampling
 
 
 class Sampler:
+    """Chooses the tokens of one reply. `suppressed` tokens are never chosen, and `bias` is added to logits."""
+
     def __init__(
         self,
         scores: Scores,
@@ -26,30 +28,38 @@ class Sampler:
         bias: Mapping[int, float] | None = None,
     ) -> None:
         self._suppressed = list(suppressed)
-        self._scores, self._settings, self._random, self._pace = scores, settings, random, pace
-        self._biased, self._bias = np.array([*(bias or {})], np.intp), np.array([*(bias or {}).values()], np.float32)
-        self._said: Counter[int] = Counter()
+        self._scores = scores
+        self._settings = settings
+        self._random = random
+        self._pace = pace
+        self._biased = np.array([*(bias or {})], np.intp)
+        self._bias = np.array([*(bias or {}).values()], np.float32)
+        self._generated: Counter[int] = Counter()
 
     def _find_best(self) -> tuple[Vector, int, float]:
         """Each block's peak, the best block, and its peak."""
         peaks = self._scores.peaks(self._pace)
         best = int(peaks.argmax())  # NaN counts as the highest
         highest = float(peaks[best])
-        if highest != highest:
+        if math.isnan(highest):
             raise SessionFault("the model gave non-finite logits", kind="non_finite")
         return peaks, best, highest
 
     def logprobs(self, logits: Vector, token: int, count: int) -> list[tuple[int, float]]:
-        """The model's own, before any option, for `token` and then the `count` likeliest."""
+        """The model's own log-probabilities, before any option, of `token` and then of the `count` likeliest."""
         self._scores.values[: len(logits)] = logits
         peaks, _, highest = self._find_best()
-        tokens = [token, *(self._top(peaks, min(count, len(logits))).tolist() if count else ())]
-        total = math.log(self._scores.weights(highest, 1, self._pace)[1].sum(dtype=np.float64))
+        tokens = [token]
+        if count:
+            tokens += self._top(peaks, min(count, len(logits))).tolist()
+        _, masses = self._scores.weights(highest, 1, self._pace)
+        total = math.log(masses.sum(dtype=np.float64))
         return [(token, min(0.0, float(logits[token]) - highest - total)) for token in tokens]
 
     def choose(self, logits: Vector, context: list[int], allowed: bytes | None = None) -> int:
-        """`context` is the prompt and the reply so far. `allowed` has a bit for each token."""
-        settings, values = self._settings, self._scores.values
+        """Choose the token after `context`, the prompt and the reply so far. `allowed` has a bit for each token."""
+        settings = self._settings
+        values = self._scores.values
         values[: len(logits)] = logits
         self._penalise(values, context)
         if len(self._biased):
@@ -67,7 +77,7 @@ class Sampler:
             token = self._among_top(peaks, highest)
         else:
             token = self._among_all(highest)
-        self._said[token] += 1
+        self._generated[token] += 1
         return token
 
     def _penalise(self, values: Vector, context: list[int]) -> None:
@@ -76,9 +86,9 @@ class Sampler:
             recent = np.array(context if settings.repeat_last_n < 0 else context[-settings.repeat_last_n :])
             old = values[recent]
             values[recent] = np.where(old > 0, old / settings.repeat_penalty, old * settings.repeat_penalty)
-        if self._said and (settings.presence_penalty or settings.frequency_penalty):
-            said, counts = (np.fromiter(column, np.intp) for column in (self._said, self._said.values()))
-            values[said] -= settings.presence_penalty + settings.frequency_penalty * counts
+        if self._generated and (settings.presence_penalty or settings.frequency_penalty):
+            generated, counts = (np.fromiter(column, np.intp) for column in (self._generated, self._generated.values()))
+            values[generated] -= settings.presence_penalty + settings.frequency_penalty * counts
 
     def _draw(self, weights: NDArray[Any]) -> int:
         running = weights.cumsum(dtype=np.float64)
@@ -102,7 +112,8 @@ class Sampler:
         return tokens[np.argsort(-values[tokens], kind="stable")[:count]]
 
     def _among_top(self, peaks: Vector, highest: float) -> int:
-        values, tokens = self._scores.values, self._top(peaks, self._settings.top_k)
+        values = self._scores.values
+        tokens = self._top(peaks, self._settings.top_k)
         weights = np.exp((values[tokens].astype(np.float64) - highest) / self._settings.temperature)
         return int(tokens[self._draw_from_nucleus(weights, weights.sum())])
 
@@ -117,7 +128,8 @@ class Sampler:
         floor = min(1.0, max(settings.min_p, (1 - settings.top_p) * total / len(weights)))
         for least in (min(1.0, 100 * floor), floor):  # a higher floor usually keeps the nucleus, with far fewer to sort
             tokens = np.flatnonzero(weights >= least)
-            if (candidates := weights[tokens]).sum(dtype=np.float64) > 1.001 * settings.top_p * total:
+            candidates = weights[tokens]
+            if candidates.sum(dtype=np.float64) > 1.001 * settings.top_p * total:
                 break
         rising = np.sort(candidates)  # several times faster than sorting the tokens by weight
         rank = self._draw_from_nucleus(rising[::-1], total)

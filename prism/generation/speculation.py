@@ -11,7 +11,7 @@ from operator import mul
 
 from prism.generation.cache import TokenCache
 from prism.generation.control import Control
-from prism.generation.guesses import Source
+from prism.generation.guesses import GuessSource
 from prism.kernels.operations import Vector
 from prism.kernels.plan import CACHE_BLOCK
 
@@ -19,14 +19,15 @@ _LEAST_GAIN = 1.1
 _SHARED_SLOPE = 0.85  # when sessions share their passes over the weights, a token costs little but its arithmetic
 
 
-class Costs:
-    """What an actor has measured. Noise only ever slows a pass, so estimates fall at once and rise slowly."""
+class PassCosts:
+    """What passes have cost in this actor. Noise only ever slows a pass, so estimates fall at once and rise slowly."""
 
     def __init__(self) -> None:
         self.token = 0.0  # seconds for a pass of one
         self.slope = 0.4  # each further token in a pass, as a share of that
 
     def add(self, tokens: int, seconds: float) -> None:
+        """Take in the time of a pass of this many tokens."""
         if tokens == 1:
             self.token = min(seconds, 1.05 * self.token or seconds)
         elif self.token:
@@ -34,34 +35,48 @@ class Costs:
 
 
 class Speculator:
-    """For one reply. With `fixed`, the last source always makes all its guesses."""
+    """Gets the logits for each token of one reply. With `fixed`, the last source always makes all its guesses."""
 
     def __init__(
-        self, cache: TokenCache, control: Control, sources: list[Source], costs: Costs, *, fixed: bool
+        self, cache: TokenCache, control: Control, sources: list[GuessSource], costs: PassCosts, *, fixed: bool
     ) -> None:
-        self._cache, self._control, self._sources, self._costs, self._fixed = cache, control, sources, costs, fixed
+        self._cache = cache
+        self._control = control
+        self._sources = sources
+        self._costs = costs
+        self._fixed = fixed
         self._ahead: deque[tuple[int, Vector]] = deque()  # guesses, with the logits that follow them
-        self.forwards = self.drafted = self.accepted = 0
+        self.forwards = 0  # passes of the model
+        self.drafted = 0  # guesses that were checked
+        self.accepted = 0  # guesses that were right
         costs.slope = min(costs.slope, 0.7)  # or one bad measurement would rule out ever making another
 
     def _guesses(self, context: list[int], room: int) -> list[int]:
         """From the source, and in the number, that promise the most tokens a second."""
         if self._fixed:
             return self._sources[-1].guess(context, min(room, self._sources[-1].most)) if room else []
-        costs, best, choice = self._costs, _LEAST_GAIN, None
+        costs = self._costs
+        best = _LEAST_GAIN
+        choice = None
         slope = costs.slope if self._control.is_alone else max(costs.slope, _SHARED_SLOPE)
         for source in self._sources:
             chances = source.chances(context)[:room]
             each = slope + (source.seconds / costs.token if costs.token else 0.1)
             for count, expected in enumerate(accumulate(accumulate(chances, mul)), 1):
-                if (gain := (1 + expected) / (1 + count * each)) > best:
-                    best, choice = gain, (source, count)
+                gain = (1 + expected) / (1 + count * each)  # tokens gained, over time in passes of one token
+                if gain > best:
+                    best = gain
+                    choice = (source, count)
         is_measured = costs.token or not self._control.is_alone
         return choice[0].guess(context, choice[1]) if choice and is_measured else []
 
     def logits_after(self, context: list[int], wanted: int) -> Vector:
-        """At most `wanted` more tokens will be chosen. The cache may be left behind `context`, until `settle`."""
-        cache, control = self._cache, self._control
+        """The logits after `context`, when at most `wanted` more tokens will be chosen.
+
+        The cache may be left behind `context` until its `settle` is called.
+        """
+        cache = self._cache
+        control = self._control
         if self._ahead and self._ahead[0][0] == context[-1]:
             control.pace()
             self.accepted += 1

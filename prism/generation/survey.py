@@ -4,21 +4,23 @@ from collections import Counter
 from pathlib import Path
 
 from prism.errors import ModelError
-from prism.generation.runtime import MOST_SNAPSHOTS, Runtime
+from prism.generation.preparation import MOST_SNAPSHOTS, PreparedModel, prepare_model
 from prism.kernels.plan import CACHE_BLOCK, cache_blocks
 from prism.options.supervisor import SupervisorConfig
 from prism.weights.file import ModelFile
 
 
-def _needs(runtime: Runtime, sessions: int, context: int | None) -> dict[str, int]:
-    program, model = runtime.program, runtime.model
-    if (context := context or model.longest_context) > model.longest_context:
+def _needs(prepared: PreparedModel, sessions: int, context: int | None) -> dict[str, int]:
+    program = prepared.program
+    model = prepared.description
+    context = context or model.longest_context
+    if context > model.longest_context:
         raise ModelError(f"its longest context is {model.longest_context}")
     session = cache_blocks(context) * program.block_bytes + (1 + MOST_SNAPSHOTS) * program.state_bytes
     return {
         "layers": model.layers,
         "hidden_size": model.width,
-        "vocab_size": runtime.vocabulary,
+        "vocab_size": model.plan.logits.width,
         "longest_context": model.longest_context,
         "weight_bytes": program.weight_bytes,
         "cache_bytes_per_token": program.block_bytes // CACHE_BLOCK,
@@ -31,7 +33,10 @@ def _needs(runtime: Runtime, sessions: int, context: int | None) -> dict[str, in
 
 
 def survey(path: Path, sessions: int, context: int | None) -> dict[str, object]:
-    """A model can run if one short conversation fits. With less than `memory_bytes`, sessions wait for each other."""
+    """The facts that `prism info` shows, for this many sessions of this context.
+
+    A model can run if one short conversation fits. With less than `memory_bytes`, sessions wait for each other.
+    """
     with ModelFile(path) as file:
         facts: dict[str, object] = {
             "path": str(path),
@@ -40,9 +45,10 @@ def survey(path: Path, sessions: int, context: int | None) -> dict[str, object]:
             "file_bytes": file.size,
         }
         try:
-            runtime = Runtime(file, SupervisorConfig(threads=1))
-            facts |= (needs := _needs(runtime, sessions, context))
-            runtime.context_within(needs["spare_bytes"])
+            prepared = prepare_model(file, SupervisorConfig(threads=1))
+            needs = _needs(prepared, sessions, context)
+            facts |= needs
+            prepared.context_within(needs["spare_bytes"])
         except ModelError as error:
             return facts | {"can_run": False, "reason": str(error)}
     return facts | {"can_run": True, "reason": None}

@@ -8,9 +8,9 @@ from prism.errors import ModelError, RejectedInput
 from prism.generation.cache import TokenCache, common_length
 from prism.generation.constraints import Constraint
 from prism.generation.control import Control, Interrupted
-from prism.generation.guesses import Drafts, Lookup, Source
-from prism.generation.runtime import Runtime
-from prism.generation.speculation import Costs, Speculator
+from prism.generation.guesses import DrafterGuesses, GuessSource, PromptLookup
+from prism.generation.model import LoadedModel
+from prism.generation.speculation import PassCosts, Speculator
 from prism.generation.writer import ReplyWriter
 from prism.messages import ChatMessage, Role
 from prism.options.calls import CallConfig
@@ -22,40 +22,46 @@ from prism.text.tokenizer import TooManyTokens
 _DRAFT_TOKENS = {"mtp": 3, "draft": 6}
 
 
-class Result(NamedTuple):
-    """A reply, and why it does not fit its schema, if it does not."""
+class GenerationResult(NamedTuple):
+    """What a call gives."""
 
     reply: Reply
+    """The reply, which may have been cancelled part of the way."""
     problem: str | None
+    """Why the reply does not fit its schema, or None if it does or has none."""
 
 
 class Generator:
     """Runs one sequence's calls. Its cache is only ever a shortcut: no result depends on what it holds."""
 
-    def __init__(self, runtime: Runtime, cache: TokenCache, control: Control) -> None:
-        self._runtime, self._cache, self._control = runtime, cache, control
-        self._earlier, self._earlier_tokens = Prompt(), 0  # the prompt that filled the cache
-        self._costs = Costs()
+    def __init__(self, model: LoadedModel, cache: TokenCache, control: Control) -> None:
+        self._model = model
+        self._cache = cache
+        self._control = control
+        self._earlier = Prompt()
+        self._earlier_tokens = 0  # the prompt that filled the cache
+        self._costs = PassCosts()
 
     def _speculator(self, prompt: list[int]) -> Speculator:
-        runtime, settings = self._runtime, self._runtime.config
-        sources: list[Source] = []
-        if runtime.looks_up:
-            sources.append(Lookup(prompt, settings.draft_tokens or MAX_DRAFT_TOKENS))
-        if runtime.drafter and runtime.follower:
-            most = settings.draft_tokens or _DRAFT_TOKENS[runtime.drafter.kind]
-            sources.append(Drafts(runtime.follower, self._control.pace, most))
-        return Speculator(self._cache, self._control, sources, self._costs, fixed=settings.mtp_fixed)
+        setup = self._model.speculation
+        sources: list[GuessSource] = []
+        if setup.prompt_lookup:
+            sources.append(PromptLookup(prompt, setup.draft_tokens or MAX_DRAFT_TOKENS))
+        if setup.drafter and self._cache.draft_runner:
+            most = setup.draft_tokens or _DRAFT_TOKENS[setup.drafter.kind]
+            sources.append(DrafterGuesses(self._cache.draft_runner, self._control.pace, most))
+        return Speculator(self._cache, self._control, sources, self._costs, fixed=setup.fixed)
 
     def encode(self, prompt: Prompt, limit: int | None = None) -> tuple[list[int], str | None]:
         """The prompt's tokens, and its text if it is a conversation. Far beyond `limit`, it raises `TooManyTokens`."""
-        runtime, tokenizer = self._runtime, self._runtime.tokenizer
+        model = self._model
+        tokenizer = self._model.tokenizer
         if prompt.messages:
             with self._control.bounded():
-                template = runtime.tool_template if prompt.tools else runtime.template
+                template = model.tool_template if prompt.tools else model.template
                 rendered = template.render(prompt)
             return tokenizer.encode_marked(rendered, limit=limit), rendered
-        runtime.check_ids(prompt.tokens)
+        model.check_ids(prompt.tokens)
         if not prompt.text:
             return prompt.tokens, None
         encode = tokenizer.encode_marked if prompt.special else tokenizer.encode
@@ -64,7 +70,7 @@ class Generator:
             return tokens, None
         return tokenizer.opening + tokens, None
 
-    def lead_in(self, prompt: Prompt, next_role: Role) -> list[int]:
+    def shared_prefix(self, prompt: Prompt, next_role: Role) -> list[int]:
         """The tokens that a conversation gives whatever the next message says."""
         one, other = (self.encode(prompt.followed_by(ChatMessage.of(next_role, text)))[0] for text in "a0")
         return one[: common_length(one, other)]
@@ -80,7 +86,7 @@ class Generator:
             return len(tokens)
         with suppress(RejectedInput, ModelError):
             start = prompt.with_messages(prompt.messages[:shared])
-            return common_length(self.lead_in(start, prompt.messages[shared].role), tokens)
+            return common_length(self.shared_prefix(start, prompt.messages[shared].role), tokens)
         return 0
 
     def _reuse(self, prompt: Prompt, tokens: list[int], *, borrowed: bool, reuse: bool) -> int:
@@ -89,49 +95,63 @@ class Generator:
         if borrowed and length > self._cache.inherited:
             length = min(length, max(self._cache.inherited, self._whole_overlap(prompt, tokens)))
         self._cache.cut(length)
-        self._earlier, self._earlier_tokens = prompt, len(tokens)
+        self._earlier = prompt
+        self._earlier_tokens = len(tokens)
         return len(self._cache.tokens)
 
-    def _marks(self, prompt: Prompt, tokens: list[int]) -> list[int]:
+    def _snapshot_points(self, prompt: Prompt, tokens: list[int]) -> list[int]:
         """Where a later prompt is likely to part from this one: after its first message, or one of its last two.
 
         The template may rewrite all that follows the last, by dropping the reply's reasoning.
         """
-        ends = [index + 1 for index, token in enumerate(tokens) if token in self._runtime.tokenizer.end_tokens]
-        return [*ends[:1], *ends[-2:]] + [len(tokens) - 1] * (not prompt.messages or not ends)
+        ends = [index + 1 for index, token in enumerate(tokens) if token in self._model.tokenizer.end_tokens]
+        points = [*ends[:1], *ends[-2:]]
+        if not prompt.messages or not ends:
+            points.append(len(tokens) - 1)
+        return points
 
     def _fitting_tokens(self, prompt: Prompt) -> tuple[list[int], str | None]:
         """As `encode`, but a prompt that is empty or too long is refused."""
-        runtime = self._runtime
+        model = self._model
         try:
-            tokens, rendered = self.encode(prompt, runtime.room)
+            tokens, rendered = self.encode(prompt, model.room)
         except TooManyTokens as error:
-            raise runtime.overflow(error.at_least, is_exact=False) from None
+            raise model.overflow(error.at_least, is_exact=False) from None
         if not tokens:
             raise RejectedInput("the prompt is empty")
-        if len(tokens) > runtime.room:
-            raise runtime.overflow(len(tokens))
+        if len(tokens) > model.room:
+            raise model.overflow(len(tokens))
         return tokens, rendered
 
-    def generate(self, prompt: Prompt, options: CallConfig, random_state: tuple[int, int], *, borrowed: bool) -> Result:
-        """An interruption gives the reply so far, or `Interrupted` if the call has not been accepted yet."""
-        runtime, control, began = self._runtime, self._control, time.perf_counter()
+    def generate(
+        self, prompt: Prompt, options: CallConfig, random_state: tuple[int, int], *, borrowed: bool
+    ) -> GenerationResult:
+        """Run one call.
+
+        An interruption gives the reply so far, or raises `Interrupted` if the call has not been accepted yet.
+        `borrowed` says that the cache may hold another caller's conversation, of which only whole messages are reused.
+        """
+        model = self._model
+        control = self._control
+        began = time.perf_counter()
         tokens, rendered = self._fitting_tokens(prompt)
         constraint = Constraint(control.enforcer(), options) if options.is_constrained else None
-        writer = ReplyWriter(runtime, control, options, random_state, tokens, rendered, constraint)
+        writer = ReplyWriter(model, control, options, random_state, tokens, rendered, constraint)
         cached = self._reuse(prompt, tokens, borrowed=borrowed, reuse=options.reuse)
         control.accept()
-        reply = self._write(writer, self._marks(prompt, tokens), cached, began)
+        reply = self._write(writer, self._snapshot_points(prompt, tokens), cached, began)
         self._earlier = prompt.followed_by(message_of(reply))
-        return Result(reply, _problem(reply, constraint) if constraint else None)
+        return GenerationResult(reply, _problem(reply, constraint) if constraint else None)
 
-    def _write(self, writer: ReplyWriter, marks: list[int], cached: int, began: float) -> Reply:
-        control, context = self._control, writer.context
+    def _write(self, writer: ReplyWriter, snapshot_points: list[int], cached: int, began: float) -> Reply:
+        control = self._control
+        context = writer.context
         tokens = list(context)
         reason: FinishReason
-        prefilled, speculator = None, self._speculator(tokens)
+        prefilled = None
+        speculator = self._speculator(tokens)
         try:
-            logits = self._cache.logits_after(context, control, marks)
+            logits = self._cache.logits_after(context, control, snapshot_points)
             prefilled = time.perf_counter()
             while writer.write(logits):
                 logits = speculator.logits_after(context, writer.end - len(context))
@@ -140,7 +160,9 @@ class Generator:
         except Interrupted:
             reason = "cancelled"
         ended = time.perf_counter()
-        prefill_secs, decode_secs = (prefilled or ended) - began, ended - (prefilled or ended)
+        prefilled = prefilled or ended
+        prefill_secs = prefilled - began
+        decode_secs = ended - prefilled
         stats = Stats(
             prompt_tokens=len(tokens),
             cached_tokens=cached,

@@ -4,10 +4,10 @@ from numpy.random import default_rng
 
 from prism.generation.constraints import Constraint
 from prism.generation.control import Control
+from prism.generation.model import LoadedModel
 from prism.generation.reader import ReplyReader
-from prism.generation.runtime import Runtime
 from prism.generation.sampler import Sampler
-from prism.generation.steering import Steering
+from prism.generation.token_policy import TokenPolicy
 from prism.kernels.operations import Vector
 from prism.options.calls import CallConfig
 from prism.replies import Event, FinishReason, Token
@@ -19,11 +19,11 @@ _TAIL = 32  # tokens at the end of a prompt made by hand, in which to look for a
 
 
 class ReplyWriter:
-    """Construction refuses the options that this model cannot honour."""
+    """Samples a reply's tokens and emits its events. Construction refuses options that this model cannot honour."""
 
     def __init__(
         self,
-        runtime: Runtime,
+        model: LoadedModel,
         control: Control,
         options: CallConfig,
         random_state: tuple[int, int],
@@ -32,26 +32,32 @@ class ReplyWriter:
         constraint: Constraint | None,
     ) -> None:
         """`rendered` is the chat prompt, or None for a raw one."""
-        tokenizer, template = runtime.tokenizer, runtime.tool_template if options.tools else runtime.template
-        self._tokenizer, self._control, self._options = tokenizer, control, options
-        self.context, self._prompt_tokens = list(prompt), len(prompt)
-        self.end = runtime.room if options.max_tokens is None else min(runtime.room, len(prompt) + options.max_tokens)
+        tokenizer = model.tokenizer
+        template = model.tool_template if options.tools else model.template
+        self._tokenizer = tokenizer
+        self._control = control
+        self._options = options
+        self.context = list(prompt)
+        self._prompt_tokens = len(prompt)
+        self.end = model.room if options.max_tokens is None else min(model.room, len(prompt) + options.max_tokens)
         self._ended = False  # by the model
-        runtime.check_ids(options.logit_bias, "logit_bias")
+        model.check_ids(options.logit_bias, "logit_bias")
         self._sampler = Sampler(
-            runtime.scores, options, default_rng(random_state), control.pace, tokenizer.suppressed, options.logit_bias
+            model.scores, options, default_rng(random_state), control.pace, tokenizer.suppressed, options.logit_bias
         )
         budget = None if options.think is None or options.think is True else int(options.think)
         self.reader = self._reader_for(template, rendered, may_reason=budget != 0, constrained=bool(constraint))
-        self._steering = Steering(tokenizer, self.reader, constraint, budget)
+        self._policy = TokenPolicy(tokenizer, self.reader, constraint, budget)
 
     def _reader_for(
         self, template: ChatTemplate, rendered: str | None, *, may_reason: bool, constrained: bool
     ) -> ReplyReader:
         """A reader in the state that the prompt leaves the reply in."""
-        tokenizer, options = self._tokenizer, self._options
+        tokenizer = self._tokenizer
+        options = self._options
         calls = trailing = None
-        if tools := options.tools:
+        tools = options.tools
+        if tools:
             single = not options.parallel_tool_calls or options.forced_tool is not None
             calls = template.style(tools, single=single, leading=bool(options.formats))
             trailing = TrailingCalls(template.style(tools))
@@ -77,23 +83,28 @@ class ReplyWriter:
 
     def write(self, logits: Vector) -> bool:
         """Add the token that follows `context`, and say whether another is wanted."""
-        options, steering = self._options, self._steering
+        options = self._options
+        policy = self._policy
         if len(self.context) >= self.end:
             return False
-        if (token := steering.forced(logits)) is None:
-            token = steering.chose(self._sampler.choose(logits, self.context, steering.allowed()))
+        token = policy.forced(logits)
+        if token is None:
+            token = policy.chose(self._sampler.choose(logits, self.context, policy.allowed()))
         if token in self._tokenizer.end_tokens and not options.ignore_eos:
             self._ended = True
             return False
         described = [self._described(token, logits)] if options.tokens or options.logprobs is not None else []
         self.context.append(token)
         self._emit([*described, *self.reader.feed(token)])
-        self._ended = steering.is_complete
+        self._ended = policy.is_complete
         return len(self.context) < self.end and not self.reader.stopped and not self._ended
 
     def finish(self) -> FinishReason:
+        """Emit the text that was held back, and say why the reply ended."""
         reader = self.reader
         if not reader.stopped:
             self._emit(reader.feed(None, cut=not self._ended))
         cut = not self._ended and not reader.stopped
-        return "tool_calls" if reader.ends_with_calls(cut=cut) else "length" if cut else "stop"
+        if reader.ends_with_calls(cut=cut):
+            return "tool_calls"
+        return "length" if cut else "stop"

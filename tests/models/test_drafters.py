@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from bench import llama_cpp
-from prism.generation.runtime import Runtime
+from prism.generation.model import load_model
+from prism.generation.preparation import prepare_model
 from prism.options.supervisor import SupervisorConfig
 from prism.weights.convert import converted
 from prism.weights.file import ModelFile
@@ -20,12 +21,12 @@ from tests.support.reference import relative_error
 def drafted(model, other, settings, length, count):
     """The drafter's logits for its guess number `count` after `length` tokens, and all its guesses."""
     with ModelFile(model) as file, ModelFile(other) as second:
-        runtime = Runtime(file, settings, second)
-        runtime.load(256)
-    runtime.program.forward(PROMPT[: length - 1], 0, lambda: 1, logits=False)
-    runtime.follower.follow(PROMPT[: length - 1], length - 1, lambda: 1)
-    guesses = runtime.follower.guess(PROMPT[:length], count, lambda: 1)
-    return runtime.program.drafter.logits.copy(), guesses
+        loaded = load_model(prepare_model(file, settings, second), 256)
+    runner = loaded.new_cache().draft_runner
+    loaded.program.forward(PROMPT[: length - 1], 0, lambda: 1, logits=False)
+    runner.record_pass(PROMPT[: length - 1], length - 1, lambda: 1)
+    guesses = runner.guess(PROMPT[:length], count, lambda: 1)
+    return loaded.program.drafter.logits.copy(), guesses
 
 
 def test_gemmas_assistant_matches_transformers(tmp_path):

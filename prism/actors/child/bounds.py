@@ -27,7 +27,8 @@ def limit_memory() -> None:
 @contextmanager
 def bounded(pace: Callable[[], object]) -> Iterator[None]:
     """Run a chat template under the limits, calling `pace` every few milliseconds so that it can be cancelled."""
-    limits, ends = resource.getrlimit(resource.RLIMIT_AS), time.thread_time() + CPU_SECONDS
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    ends = time.thread_time() + CPU_SECONDS
 
     def lift() -> None:
         signal.signal(signal.SIGALRM, lambda *_: None)

@@ -20,8 +20,8 @@ from prism.errors import Overloaded, PrismError
 from prism.generation.control import LimitExceeded
 from prism.kernels.memory import kept_from_forks
 
-_MOST_TICKS = round(120 / TICK_SECONDS)  # of waiting for one answer, in case the fork has been stopped
-_SPIN_SECONDS = 0.001  # most answers take less, and a core that has gone to sleep is slow to wake
+_MOST_TICKS = round(120 / TICK_SECONDS)  # of waiting for one response, in case the fork has been stopped
+_SPIN_SECONDS = 0.001  # most responses take less, and a core that has gone to sleep is slow to wake
 
 
 def _send(message: object, pipe: BinaryIO) -> None:
@@ -29,19 +29,19 @@ def _send(message: object, pipe: BinaryIO) -> None:
     pipe.flush()
 
 
-def _serve(target: object, questions: BinaryIO, answers: BinaryIO) -> None:
+def _serve(target: object, requests: BinaryIO, responses: BinaryIO) -> None:
     gc.freeze()  # a collection would copy every page that it walks
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # its last words are not the actor's
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # what it prints as it dies must not be taken for the actor's
     limit_memory()
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     with suppress(EOFError):
         while True:
-            method, arguments = pickle.load(questions)
+            method, arguments = pickle.load(requests)
             signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
             try:
-                _send(getattr(target, method)(*arguments), answers)
+                _send(getattr(target, method)(*arguments), responses)
             except PrismError as error:
-                _send(error, answers)
+                _send(error, responses)
 
 
 def _pipe() -> tuple[BinaryIO, BinaryIO]:
@@ -49,22 +49,25 @@ def _pipe() -> tuple[BinaryIO, BinaryIO]:
     return os.fdopen(read_end, "rb"), os.fdopen(write_end, "wb")
 
 
-class Fork:
-    """Implements `prism.generation.control.Confined`. `pace` is called during each wait, to allow cancelling."""
+class ConfinedProcess:
+    """A fork that serves calls on `target`, as `prism.generation.control.Confined` describes.
+
+    `pace` is called during each wait, so that the call can be cancelled.
+    """
 
     def __init__(self, target: object, pace: Callable[[], object]) -> None:
         self._pace = pace
         try:
-            questions, self._questions = _pipe()
-            self._answers, answers = _pipe()
-            with questions, answers, kept_from_forks():
-                kept = [questions.fileno(), answers.fileno()]
-                self._pid = fork("prism-grammar", lambda: _serve(target, questions, answers), kept)
+            requests, self._requests = _pipe()
+            self._responses, responses = _pipe()
+            with requests, responses, kept_from_forks():
+                kept = [requests.fileno(), responses.fileno()]
+                self._pid = fork("prism-grammar", lambda: _serve(target, requests, responses), kept)
         except OSError as error:
             raise Overloaded(f"no process could be started for the call's constraint: {error.strerror}") from None
         self._status: int | None = None
         self._poll = select.poll()
-        self._poll.register(self._answers, select.POLLIN)
+        self._poll.register(self._responses, select.POLLIN)
         self.used_at = time.monotonic()
 
     @property
@@ -73,21 +76,22 @@ class Fork:
         return self._status is None and not self._poll.poll(0)
 
     def call(self, method: str, *arguments: object) -> Any:
+        """Call a method in the fork. Raises `LimitExceeded` if the fork dies or does not respond."""
         try:
-            _send((method, arguments), self._questions)
-            self._await_answer()
-            answer = pickle.load(self._answers)
+            _send((method, arguments), self._requests)
+            self._await_response()
+            response = pickle.load(self._responses)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             raise LimitExceeded(self._cause_of_death()) from None
-        except BaseException:  # its answer would be taken for that of the next question
+        except BaseException:  # its response would be taken for that of the next request
             self.close()
             raise
         self.used_at = time.monotonic()
-        if isinstance(answer, PrismError):
-            raise answer
-        return answer
+        if isinstance(response, PrismError):
+            raise response
+        return response
 
-    def _await_answer(self) -> None:
+    def _await_response(self) -> None:
         spin_ends = time.monotonic() + _SPIN_SECONDS
         while time.monotonic() < spin_ends:
             if self._poll.poll(0):
@@ -112,6 +116,6 @@ class Fork:
         if self._status is None:
             os.kill(self._pid, signal.SIGKILL)
             self._status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
-            self._answers.close()
-            with suppress(BrokenPipeError):  # part of a question may still be in the buffer
-                self._questions.close()
+            self._responses.close()
+            with suppress(BrokenPipeError):  # part of a request may still be in the buffer
+                self._requests.close()

@@ -1,13 +1,14 @@
 """The fetcher: a short-lived process that downloads and converts a model."""
 
-from prism.actors.child.startup import Host
+from prism.actors.child.startup import HostConnection
 from prism.actors.protocol import Failed, Fetch, Fetched
 from prism.errors import PrismError
 from prism.weights.locate import locate, naming
 
 
 def main() -> None:
-    host = Host()
+    """Serve one `Fetch` request, and report its progress and its outcome to the host."""
+    host = HostConnection()
     request, _ = host.receive()
     assert isinstance(request, Fetch)
     try:

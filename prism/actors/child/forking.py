@@ -14,7 +14,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 def fork(name: str, work: Callable[[], None], keep: Iterable[int]) -> int:
     """Run `work` in a child that has only the standard descriptors and those in `keep`."""
-    if pid := os.fork():
+    pid = os.fork()
+    if pid:
         return pid
     status = 1
     try:

@@ -15,51 +15,59 @@ import msgspec
 
 from prism.actors import protocol
 from prism.actors.child.bounds import bounded
-from prism.actors.child.confinement import Fork
+from prism.actors.child.confinement import ConfinedProcess
 from prism.actors.child.leases import Leases
 from prism.actors.protocol import Frames, Generate, Outcome, Request, ToActor, Tokenize
 from prism.errors import PrismError
 from prism.generation.cache import TokenCache
 from prism.generation.control import Confined, Interrupted
 from prism.generation.enforcer import Enforcer
-from prism.generation.runtime import Runtime
+from prism.generation.model import LoadedModel
 from prism.generation.turn import Generator
 from prism.kernels.cpu.convoy import WAKE_SIGNAL
 from prism.kernels.memory import return_free_heap
 from prism.replies import Event
 
-_HEARTBEAT = 0.1  # while it waits on the host in mid-call
-_QUICK_ANSWER = 0.002  # how long it keeps its cores while it waits for a grant
+_HEARTBEAT_SECONDS = 0.1  # while it waits on the host in mid-call
+_QUICK_GRANT_SECONDS = 0.002  # how long it keeps its cores while it waits for a grant
 _ENFORCER_IDLE_SECONDS = 5.0  # it is kept for the next call, which then saves some tens of milliseconds
 _LARGE_INPUT = 64 << 10  # bytes, after which it is worth the time to give working memory back
 
 
 class InferenceActor:
-    """Implements `prism.generation.control.Control`."""
+    """The process of one session. It is also the `prism.generation.control.Control` of that session's calls."""
 
     def __init__(
-        self, runtime: Runtime, cache: TokenCache, leases: Leases, connection: socket.socket, page: mmap.mmap
+        self, model: LoadedModel, cache: TokenCache, leases: Leases, connection: socket.socket, page: mmap.mmap
     ) -> None:
-        self._runtime, self._cache, self._leases, self._socket = runtime, cache, leases, connection
-        self._generator = Generator(runtime, cache, self)
+        self._model = model
+        self._cache = cache
+        self._leases = leases
+        self._socket = connection
+        self._generator = Generator(model, cache, self)
         self._page = memoryview(page).cast("q")
         self._frames: Frames[ToActor] = Frames(ToActor)
         self._request: Request | None = None
-        self._call = self._granted = self._generated_before = 0
-        self._enforcer: Fork | None = None
+        self._call = 0  # the number of the current call, counted as the host counts
+        self._granted = 0  # cache blocks that it may hold
+        self._generated_before = 0  # tokens, in earlier calls
+        self._enforcer: ConfinedProcess | None = None
         self._received = 0  # bytes, since working memory was last given back
-        self._asked = self._evicted = self._streamed = False
+        self._awaits_grant = False
+        self._evicted = False
+        self._streamed = False
         connection.setblocking(False)
-        self._bell, clapper = os.pipe()
-        os.set_blocking(clapper, False)
+        self._wakeup_read, wakeup_write = os.pipe()
+        os.set_blocking(wakeup_write, False)
         signal.signal(WAKE_SIGNAL, lambda *_: None)
-        signal.set_wakeup_fd(clapper, warn_on_full_buffer=False)
+        signal.set_wakeup_fd(wakeup_write, warn_on_full_buffer=False)
         self._poll = select.poll()
-        self._poll.register(self._bell, select.POLLIN)
-        leases.join_convoys(self._bell, connection.fileno())
+        self._poll.register(self._wakeup_read, select.POLLIN)
+        leases.join_convoys(self._wakeup_read, connection.fileno())
 
     @property
     def is_alone(self) -> bool:
+        """Whether no other session wanted a core when this one last looked."""
         return self._leases.is_alone
 
     def _wait(self, seconds: float | None, *, to_write: bool = False) -> None:
@@ -67,26 +75,32 @@ class InferenceActor:
         self._page[protocol.PROGRESS] += 1  # waiting is not hanging
         self._poll.register(self._socket, select.POLLIN | (select.POLLOUT if to_write else 0))
         for descriptor, events in self._poll.poll(None if seconds is None else 1000 * seconds):
-            if descriptor == self._bell:
-                os.read(self._bell, 4096)
+            if descriptor == self._wakeup_read:
+                os.read(self._wakeup_read, 4096)
             elif events != select.POLLOUT:
-                if not (data := self._socket.recv(1 << 18)):
+                data = self._socket.recv(1 << 18)
+                if not data:
                     raise ConnectionResetError
                 self._frames.buffer += data
                 self._received += len(data)
         while (message := self._frames.pop()) is not None:
             match message:
                 case protocol.Grant():
-                    self._granted, self._asked = message.blocks, False
+                    self._granted = message.blocks
+                    self._awaits_grant = False
                 case protocol.Evict():
-                    self._granted, self._evicted = 0, True
+                    self._granted = 0
+                    self._evicted = True
                 case Generate() | Tokenize():
-                    self._request, self._asked = message, False
-                    self._granted = message.blocks if isinstance(message, Generate) else self._granted
+                    self._request = message
+                    self._awaits_grant = False
+                    if isinstance(message, Generate):
+                        self._granted = message.blocks
 
-    def _obey_eviction(self) -> bool:
-        """Only between passes, when no thread is using the cache."""
-        evicted, self._evicted = self._evicted, False
+    def _apply_eviction(self) -> bool:
+        """Drop the cache if the host has asked for that. Call it only between passes, when no thread uses the cache."""
+        evicted = self._evicted
+        self._evicted = False
         if evicted:
             self._cache.drop()
             self._page[protocol.CACHED_TOKENS] = 0
@@ -103,53 +117,59 @@ class InferenceActor:
                 rest = rest[self._socket.send(rest) :]
             except BlockingIOError:  # nobody is reading
                 self._leases.release()
-                self._obey_eviction()
-                self._wait(_HEARTBEAT, to_write=True)
+                self._apply_eviction()
+                self._wait(_HEARTBEAT_SECONDS, to_write=True)
 
-    def _nap(self, seconds: float) -> None:
+    def _sleep(self, seconds: float) -> None:
         self._wait(seconds)
         self._check_cancelled()
 
     def pace(self) -> int:
+        """Report progress, check for cancellation, and wait until there is a core. Gives the number of cores."""
         self._page[protocol.PROGRESS] += 1
         self._page[protocol.CACHED_TOKENS] = len(self._cache.tokens)
         self._check_cancelled()
-        return self._leases.hold(self._nap)
+        return self._leases.hold(self._sleep)
 
     def reserve(self, blocks: int) -> bool:
-        patience = _QUICK_ANSWER
-        while not self._obey_eviction():
+        """Ask the host for cache blocks, and wait for them. False means that the cache was evicted meanwhile."""
+        timeout = _QUICK_GRANT_SECONDS
+        while not self._apply_eviction():
             if blocks <= self._granted:
                 return True
-            if not self._asked:
-                self._asked = True
+            if not self._awaits_grant:
+                self._awaits_grant = True
                 self._send(protocol.Need(blocks))
                 continue
-            if patience == _HEARTBEAT:
+            if timeout == _HEARTBEAT_SECONDS:
                 self._leases.release()
-            self._nap(patience)
-            patience = _HEARTBEAT
+            self._sleep(timeout)
+            timeout = _HEARTBEAT_SECONDS
         return False
 
     def accept(self) -> None:
+        """Tell the host of a streamed call that its input has passed every check."""
         if self._streamed:
             self._send(protocol.Accepted())
 
     def emit(self, events: list[Event], prompt_tokens: int, tokens: int) -> None:
+        """Publish the count of generated tokens, and send the events if the call is streamed."""
         self._page[protocol.GENERATED_TOKENS] = self._generated_before + tokens
         if self._streamed and events:
             self._send(*(protocol.Delta(event, prompt_tokens, tokens) for event in events))
             self._wait(0)
 
     def bounded(self) -> AbstractContextManager[None]:
+        """Limit the time and memory of a chat template, which can be cancelled meanwhile."""
         return bounded(self.pace)
 
     def enforcer(self) -> Confined:
+        """The process that follows constraints, started if there is none that is usable."""
         if self._enforcer is None or not self._enforcer.is_usable:
             self._close_enforcer()
-            runtime = self._runtime
-            enforcer = Enforcer(runtime.tokenizer, runtime.grammar_vocabulary, runtime.tool_template.style)
-            self._enforcer = Fork(enforcer, self.pace)
+            model = self._model
+            enforcer = Enforcer(model.tokenizer, model.grammar_vocabulary, model.tool_template.style)
+            self._enforcer = ConfinedProcess(enforcer, self.pace)
         return self._enforcer
 
     def _close_enforcer(self) -> None:
@@ -163,7 +183,8 @@ class InferenceActor:
         self._wait(_ENFORCER_IDLE_SECONDS if self._enforcer else None)
 
     def _tokenize(self, request: Tokenize) -> Outcome:
-        tokenizer, prompt = self._runtime.tokenizer, request.prompt
+        tokenizer = self._model.tokenizer
+        prompt = request.prompt
         if request.result == "text":
             return protocol.Tokens(0, b"", tokenizer.decode(self._generator.encode(prompt)[0]))
         if prompt.messages or request.result == "count":
@@ -173,12 +194,14 @@ class InferenceActor:
         return protocol.Tokens(len(ids), b"" if request.result == "count" else array("i", ids).tobytes())
 
     def _generate(self, request: Generate) -> Outcome:
-        self._streamed, self._generated_before = request.streamed, self._page[protocol.GENERATED_TOKENS]
+        self._streamed = request.streamed
+        self._generated_before = self._page[protocol.GENERATED_TOKENS]
         reply, problem = self._generator.generate(
             request.prompt, request.options, request.random_state, borrowed=request.borrowed
         )
         self._cache.cut(len(self._cache.tokens))  # an interrupted pass may have touched more
-        self._page[protocol.CACHED_TOKENS] = length = len(self._cache.tokens)
+        length = len(self._cache.tokens)
+        self._page[protocol.CACHED_TOKENS] = length
         return protocol.Finished(reply, self._cache.blocks(length), problem)
 
     def _answer(self, request: Request) -> Outcome:
@@ -194,19 +217,21 @@ class InferenceActor:
             self._leases.release()
 
     def _serve_request(self) -> None:
-        request, self._request = self._request, None
+        request = self._request
+        self._request = None
         assert request is not None
         self._send(self._answer(request))
 
     def _give_back_working_memory(self) -> None:
         """It lies outside the budget, so an idle actor must not keep it."""
-        self._runtime.program.release_scratch()
+        self._model.program.release_scratch()
         if self._received > _LARGE_INPUT:
             self._received = 0
             gc.collect()  # an error's traceback holds the prompt, in a cycle
             return_free_heap()
 
     def serve(self, prepare: Callable[[], None]) -> None:
+        """Run `prepare`, and then serve calls until the host hangs up."""
         with suppress(ConnectionError):
             try:
                 prepare()
@@ -216,8 +241,8 @@ class InferenceActor:
             self._send(protocol.Started())
             while True:
                 self._wait_for_work()
-                self._obey_eviction()
+                self._apply_eviction()
                 while self._request is not None:
                     self._serve_request()
                     self._give_back_working_memory()
-                    self._obey_eviction()
+                    self._apply_eviction()

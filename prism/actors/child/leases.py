@@ -35,6 +35,8 @@ def _now() -> int:
 
 
 class Leases:
+    """One actor's view of the lease table."""
+
     def __init__(self, table: mmap.mmap, slot: int, team: Team) -> None:
         words = np.frombuffer(table, np.int64)
         parts = np.split(words, [MAX_THREADS + count * SLOTS for count in range(4)])
@@ -126,6 +128,7 @@ class Leases:
         return self._count
 
     def release(self) -> None:
+        """Give up every core, each to the longest waiter."""
         self._team.limit(0)
         self._team.leave_convoy()
         self._tickets[self._slot] = self._places[self._slot] = self._count = self._renew_at = 0

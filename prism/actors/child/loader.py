@@ -16,12 +16,12 @@ from prism.actors.child.bounds import bounded
 from prism.actors.child.forking import adopt_orphans, children, fork
 from prism.actors.child.inference import InferenceActor
 from prism.actors.child.leases import Leases
-from prism.actors.child.priming import prime
-from prism.actors.child.startup import Host
+from prism.actors.child.startup import HostConnection
+from prism.actors.child.system_prompt import prefill_system_prompt
 from prism.actors.protocol import Failed, Load, Loaded
 from prism.errors import ModelError, PrismError, RejectedInput
-from prism.generation.cache import TokenCache
-from prism.generation.runtime import Runtime
+from prism.generation.model import LoadedModel, load_model
+from prism.generation.preparation import prepare_model
 from prism.kernels.plan import CACHE_BLOCK
 from prism.status import Info
 from prism.weights.file import ModelFile
@@ -33,39 +33,50 @@ def _kill_and_reap(pid: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-class Loader:
-    def __init__(self, host: Host, request: Load) -> None:
-        self._host, self._request = host, request
-        self._config = config = request.config
+def _load(request: Load) -> tuple[LoadedModel, int]:
+    """The model, and the memory budget in bytes."""
+    config = request.config
+    with ExitStack() as stack:
+        file = stack.enter_context(ModelFile(Path(request.path)))
+        drafter_file = None
+        if request.other_path:
+            with naming(request.other_path):
+                drafter_file = stack.enter_context(ModelFile(Path(request.other_path)))
+        prepared = prepare_model(file, config, drafter_file)
+        memory = config.memory or prepared.program.spare_memory()
+        affordable = prepared.context_within(memory)
+        longest = prepared.description.longest_context
+        if config.context and config.context > longest:
+            raise RejectedInput(f"context cannot be {config.context}: this model's longest is {longest}")
+        model = load_model(prepared, config.context or affordable, config.chat_template, memory)
+        file.metadata.clear()  # the tokenizer has its own copy of the vocabulary
+    if request.fingerprint not in (None, model.fingerprint):
+        raise ModelError("the file has changed since the supervisor loaded it")
+    return model, memory
+
+
+class ForkServer:
+    """Holds the loaded model, and forks and reaps actors for the host. Construction does the loading."""
+
+    def __init__(self, host: HostConnection, request: Load) -> None:
+        self._host = host
+        self._request = request
+        self._config = request.config
         self._table = mmap.mmap(host.shared[0], protocol.TABLE_BYTES)
         self._actors: set[int] = set()
-        with ExitStack() as stack:
-            file, other = stack.enter_context(ModelFile(Path(request.path))), None
-            if request.other_path:
-                with naming(request.other_path):
-                    other = stack.enter_context(ModelFile(Path(request.other_path)))
-            self._file_bytes = file.size
-            self._runtime = runtime = Runtime(file, config, other)
-            self._memory = config.memory or runtime.program.spare_memory()
-            longest, affordable = runtime.model.longest_context, runtime.context_within(self._memory)
-            if (config.context or 0) > longest:
-                raise RejectedInput(f"context cannot be {config.context}: this model's longest is {longest}")
-            runtime.load(config.context or affordable, config.chat_template, self._memory)
-            self._quant = runtime.quant
-            file.metadata.clear()
-        if request.fingerprint not in (None, runtime.fingerprint):
-            raise ModelError("the file has changed since the supervisor loaded it")
+        self._model, self._memory = _load(request)
         self._compile_templates()
-        self._cache = TokenCache(runtime.program, runtime.snapshots_within(self._memory), runtime.follower)
-        if config.system:
-            prime(runtime, self._cache, config.system, Leases(self._table, 0, runtime.team), self._inherited)
+        self._cache = self._model.new_cache()
+        if self._config.system:
+            leases = Leases(self._table, 0, self._model.device.team)
+            prefill_system_prompt(self._model, self._cache, self._config.system, leases, self._inherited)
 
     def _compile_templates(self) -> None:
         """The file's own may fail, since raw prompts need none. Each call that does need it will hear why."""
         try:
             with bounded(lambda: None):
-                self._runtime.template.compile()
-                self._runtime.tool_template.compile()
+                self._model.template.compile()
+                self._model.tool_template.compile()
         except Exception as error:
             if self._config.chat_template:
                 line = f" at line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
@@ -73,35 +84,38 @@ class Loader:
 
     @property
     def _inherited(self) -> list[int]:
-        return [self._host.lifeline, *self._runtime.program.descriptors]
+        return [self._host.lifeline, *self._model.program.descriptors]
 
     def loaded(self) -> Loaded:
-        runtime, request, program = self._runtime, self._request, self._runtime.program
+        """The message that tells the host what was loaded, and how many cache blocks the budget leaves."""
+        model = self._model
+        request = self._request
+        program = self._model.program
         info = Info(
             model=request.model,
             path=request.path,
-            fingerprint=runtime.fingerprint,
-            template_fingerprint=runtime.template.fingerprint,
-            architecture=runtime.model.architecture,
-            layers=runtime.model.layers,
-            hidden_size=runtime.model.width,
-            vocab_size=runtime.vocabulary,
-            opening_tokens=runtime.tokenizer.opening,
-            reasons=runtime.template.reasons,
-            tool_style=runtime.tool_template.style.name,
-            quant=self._quant,
-            file_bytes=self._file_bytes,
+            fingerprint=model.fingerprint,
+            template_fingerprint=model.template.fingerprint,
+            architecture=model.description.architecture,
+            layers=model.description.layers,
+            hidden_size=model.description.width,
+            vocab_size=model.vocabulary,
+            opening_tokens=model.tokenizer.opening,
+            reasons=model.template.reasons,
+            tool_style=model.tool_template.style.name,
+            quant=model.quant,
+            file_bytes=model.file_bytes,
             weight_bytes=program.weight_bytes,
             bytes_read_per_token=program.bytes_read,
             cache_bytes_per_token=program.block_bytes // CACHE_BLOCK,
             kv_cache=self._config.kv_cache,
-            context=runtime.context,
-            longest_context=runtime.model.longest_context,
-            sampling=runtime.sampling,
-            device="cuda" if runtime.gpu else "cpu",
-            kernels=runtime.gpu.name if runtime.gpu else runtime.team.compiler.target.name,
-            speculation=runtime.guesses_from,
-            threads=runtime.team.threads,
+            context=model.context,
+            longest_context=model.description.longest_context,
+            sampling=model.sampling,
+            device=model.device.kind,
+            kernels=model.device.name,
+            speculation=model.speculation.sources,
+            threads=model.device.team.threads,
             memory=self._memory,
             max_sessions=self._config.max_sessions,
             max_queue=self._config.max_queue,
@@ -116,15 +130,17 @@ class Loader:
         def become_actor() -> None:
             connection, stderr, page_file = descriptors
             os.dup2(stderr, 2)
-            page, runtime = mmap.mmap(page_file, protocol.PAGE_BYTES), self._runtime
+            page = mmap.mmap(page_file, protocol.PAGE_BYTES)
+            model = self._model
             os.close(stderr)
             os.close(page_file)
-            leases = Leases(self._table, slot, runtime.team)
-            actor = InferenceActor(runtime, self._cache, leases, socket.socket(fileno=connection), page)
-            actor.serve(runtime.program.attach)
+            leases = Leases(self._table, slot, model.device.team)
+            actor = InferenceActor(model, self._cache, leases, socket.socket(fileno=connection), page)
+            actor.serve(model.program.attach)
 
         try:
-            self._actors.add(pid := fork("prism-actor", become_actor, [*descriptors, *self._inherited]))
+            pid = fork("prism-actor", become_actor, [*descriptors, *self._inherited])
+            self._actors.add(pid)
             return protocol.Forked(pid)
         except OSError as error:
             return Failed.of(ModelError(f"no actor could be started: {error.strerror}"))
@@ -140,6 +156,7 @@ class Loader:
         return code
 
     def serve(self) -> None:
+        """Answer the host until it hangs up, and then end every actor."""
         adopt_orphans()
         gc.collect()
         gc.freeze()  # a collection in an actor would write to, and so copy, every page of these objects
@@ -151,7 +168,7 @@ class Loader:
                     case protocol.Fork(slot, constraints), descriptors:
                         if constraints:
                             with suppress(RejectedInput):  # the call that needs it will hear why
-                                self._runtime.grammar_vocabulary  # noqa: B018  (it is made once, for every later actor)
+                                self._model.grammar_vocabulary  # noqa: B018  (it is made once, for every later actor)
                         self._host.send(self._fork(slot, descriptors))
                     case protocol.Reap(pid), _:
                         self._host.send(protocol.Reaped(self._reap(pid)))
@@ -160,18 +177,19 @@ class Loader:
 
 
 def main() -> None:
+    """Load the model that the host names, and serve the host, or tell it why loading failed."""
     gc.disable()  # until it has loaded: collections would walk the vocabulary again and again
     sys.setswitchinterval(0.0005)  # the threads that repack weights need the GIL often, and briefly
-    host = Host()
+    host = HostConnection()
     request, _ = host.receive()
     assert isinstance(request, Load)
     try:
         with naming(request.path):
-            loader = Loader(host, request)
+            server = ForkServer(host, request)
     except PrismError as error:
         host.send(Failed.of(error))
     else:
-        loader.serve()
+        server.serve()
     os._exit(0)  # tearing down a large heap object by object would only delay the host
 
 

@@ -28,8 +28,11 @@ def _die_with(lifeline: int) -> None:
         sys.exit("the host has gone")
 
 
-class Host:
-    """The command line is the socket, the lifeline, and then any shared files."""
+class HostConnection:
+    """A child's connection to the host. Making it also ties the child's life to the host's.
+
+    The command line holds the descriptors of the socket, the lifeline, and then any shared files.
+    """
 
     def __init__(self) -> None:
         connection, self.lifeline, *self.shared = map(int, sys.argv[1:])
@@ -44,6 +47,7 @@ class Host:
         self._frames: Frames[ToChild] = Frames(ToChild)
 
     def send(self, message: msgspec.Struct) -> None:
+        """Send a message, and block until the socket has taken all of it."""
         self.socket.sendall(frame(message))
 
     def receive(self) -> tuple[ToChild, list[int]]:

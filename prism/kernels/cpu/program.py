@@ -63,7 +63,7 @@ class Passes:
         self.team.run(lowered.schedule, pace, len(tokens), start, None if logits else lowered.body_steps)
 
     def check(self, tokens: list[int], start: int, pace: Pace) -> Vector:
-        """The logits after each of a joins_convoy tokens. A recurrent state stays as it was, until `accept`."""
+        """The logits after each of a few tokens. A recurrent state stays as it was, until `accept`."""
         self._latest = self._check
         self._ids[: len(tokens)] = tokens
         self.team.run(self._check.schedule, pace, len(tokens), start)

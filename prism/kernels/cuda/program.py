@@ -59,7 +59,7 @@ class CudaProgram:
         self._inherited = b""
 
     def spare_memory(self) -> int:
-        """The weights, and half of what is free beyond them. The release_scratch is for the actors' contexts."""
+        """The weights, and half of what is free beyond them. The rest is for the actors' contexts."""
 
         def free() -> tuple[int, list[int]]:
             self.driver.enter(self._gpu.index)

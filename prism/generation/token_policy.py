@@ -13,8 +13,11 @@ def _allows(constraint: Constraint, token: int) -> bool:
     return bool(constraint.allowed()[byte] >> bit & 1)
 
 
-class Steering:
-    """For each token, ask `forced`. If that gives none, sample from `allowed` and pass the choice to `chose`."""
+class TokenPolicy:
+    """Decides where each token comes from.
+
+    For each token, ask `forced`. If that gives none, sample from `allowed` and pass the choice to `chose`.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, reader: ReplyReader, constraint: Constraint | None, budget: int | None
@@ -28,7 +31,7 @@ class Steering:
         self._markers = reader.splitter.markers
         self._forced: deque[int] = deque()
         self._answer_start: deque[int] = deque()  # forced after those, and already accepted by the constraint
-        self._owes_gap = False  # the model is in its reasoning, which it may close itself
+        self._needs_gap = False  # the model is in its reasoning, which it may close itself
         self._opener: list[int] = []  # while the reply may yet choose between reasoning and the constraint
         if constraint and self._splitter.may_open:
             opener = self._encode(self._markers.opener)
@@ -44,7 +47,7 @@ class Steering:
 
     def _force(self, text: str) -> None:
         self._forced += self._encode(text)
-        self._owes_gap = False
+        self._needs_gap = False
 
     def forced(self, logits: Vector) -> int | None:
         """The next token, if it is not the sampler's to choose."""
@@ -55,7 +58,7 @@ class Steering:
         is_spent = self._budget is not None and self._reader.reasoning_tokens >= self._budget
         if not self._forced and self._splitter.is_reasoning and is_spent:
             self._force(self._markers.ending)
-        elif self._owes_gap and not self._splitter.is_reasoning:
+        elif self._needs_gap and not self._splitter.is_reasoning:
             self._force(self._markers.gap)
         if self._forced:
             return self._forced.popleft()
@@ -76,7 +79,7 @@ class Steering:
             self._reader.begin_answer()
             self._constraint.advance(token)
             return token
-        self._owes_gap = True
+        self._needs_gap = True
         if token in self._tokenizer.end_tokens:
             return self._end_in_reasoning(self._constraint, token)
         return token
