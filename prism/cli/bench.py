@@ -2,7 +2,6 @@
 
 import json as jsonlib
 import statistics
-from dataclasses import replace
 from typing import Annotated
 
 import anyio
@@ -10,16 +9,18 @@ from cyclopts import Parameter, validators
 
 from prism.actors.supervisor import Supervisor
 from prism.bench.rates import shared_rate, single_rates
-from prism.cli.running import Resources, supervising
+from prism.cli.flags import option_flags
+from prism.cli.supervising import supervising
 from prism.cli.terminal import harmless, note
 from prism.errors import RejectedInput
+from prism.options.supervisor import SupervisorOptions, TextOrPath
 from prism.status import Info
 
 Positive = Annotated[int, Parameter(validator=validators.Number(gt=0))]
 _SHARED_PROMPT = 16
 
 
-def _bandwidth(threads: int, cache_dir: str | None) -> float:
+def _bandwidth(threads: int, cache_dir: TextOrPath | None) -> float:
     from prism.kernels.cpu.bandwidth import read_bandwidth
     from prism.kernels.cpu.compiler import Compiler
     from prism.kernels.cpu.machine import spare_memory
@@ -38,6 +39,13 @@ async def _round(supervisor: Supervisor, prompt: int, generate: int, sessions: i
     return *alone, await shared_rate(supervisor, sessions, _SHARED_PROMPT, generate)
 
 
+@option_flags(
+    "load_options",
+    SupervisorOptions,
+    group="Model",
+    without=("max_sessions", "system"),
+    shown_defaults={"speculation": "off"},
+)
 def bench(
     model: str,
     *,
@@ -46,7 +54,7 @@ def bench(
     sessions: Positive = 8,
     rounds: Positive = 3,
     json: bool = False,
-    resources: Resources = Resources(),  # noqa: B008  (it is frozen)
+    load_options: SupervisorOptions,
 ) -> None:
     """Measure a model's speed here, beside the limit that this machine's memory sets. Speculation is left off.
 
@@ -65,14 +73,14 @@ def bench(
     json
         Write JSON.
     """
-    if resources.chat_template:
+    if "chat_template" in load_options:
         raise RejectedInput("--chat-template changes nothing here, since the prompt is random tokens")
-    asks_for_guesses = resources.draft or resources.mtp_from or resources.draft_tokens
-    if asks_for_guesses or resources.speculation not in ("auto", "off"):
+    asks_for_guesses = any(load_options.get(name) for name in ("draft", "draft_tokens", "mtp_from", "mtp_fixed"))
+    if asks_for_guesses or load_options.get("speculation") not in (None, "auto", "off"):
         raise RejectedInput("guesses at random tokens say nothing of real text; measure speculation with `prism load`")
 
     async def measure() -> tuple[Info, list[tuple[float, ...]]]:
-        async with supervising(model, replace(resources, speculation="off"), max_sessions=sessions) as supervisor:
+        async with supervising(model, load_options | {"speculation": "off", "max_sessions": sessions}) as supervisor:
             results = []
             for number in range(rounds):
                 note(f"Round {number + 1} of {rounds}")
@@ -81,7 +89,7 @@ def bench(
 
     info, results = anyio.run(measure)
     rates = dict(zip(("prompt", "generation", "sessions"), map(sorted, zip(*results, strict=True)), strict=True))
-    bandwidth = _bandwidth(info.threads, resources.cache_dir) if info.device == "cpu" else None
+    bandwidth = _bandwidth(info.threads, load_options.get("cache_dir")) if info.device == "cpu" else None
     limit = bandwidth and bandwidth / info.bytes_read_per_token
     if json:
         facts = {"model": info.model, "quant": info.quant, "kernels": info.kernels, "threads": info.threads}

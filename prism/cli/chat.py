@@ -8,7 +8,7 @@ import select
 import sys
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import anyio
 import msgspec
@@ -18,11 +18,13 @@ from cyclopts import Parameter
 from prism.actors.protocol import MAX_REQUEST_BYTES
 from prism.cli.answer import show
 from prism.cli.conversation import Conversation
-from prism.cli.running import Resources, supervising
-from prism.cli.terminal import Text, note
+from prism.cli.flags import Text, option_flags
+from prism.cli.supervising import supervising
+from prism.cli.terminal import note
 from prism.errors import RejectedInput
 from prism.options.calls import CallOptions, call_config
-from prism.options.sampling import Sampling
+from prism.options.sampling import SamplingOptions
+from prism.options.supervisor import SupervisorOptions
 
 Think = Annotated[list[str] | None, Parameter(consume_multiple=(0, 1))]
 _PATIENCE_SECONDS = 3
@@ -79,18 +81,19 @@ def _read_schema(path: Path) -> object:
     return schema
 
 
+@option_flags("sampling", SamplingOptions, group="Sampling")
+@option_flags("load_options", SupervisorOptions, group="Model", without=("max_queue",))  # no call ever waits
 def chat(
     model: str,
     *,
     prompt: Text = None,
-    system: Text = None,
-    temperature: float | None = None,
     max_tokens: int | None = None,
     seed: int | None = None,
     timeout: float | None = None,
     think: Think = None,
     schema: Path | None = None,
-    resources: Resources = Resources(),  # noqa: B008  (it is frozen)
+    sampling: SamplingOptions,
+    load_options: SupervisorOptions,
 ) -> None:
     """Chat with a model. With --prompt or piped input, write one answer to stdout and exit.
 
@@ -100,10 +103,6 @@ def chat(
         A .gguf file, a checkpoint folder, or `org/name[@REVISION][:QUANT]` on the Hugging Face hub.
     prompt
         The message to answer. Piped text goes before it.
-    system
-        The system prompt.
-    temperature
-        0 is greedy. By default, the model's own.
     max_tokens
         The most tokens in a reply. -1 is no limit.
     seed
@@ -119,12 +118,13 @@ def chat(
         seed = None
     if max_tokens == -1:
         max_tokens = None
-    options = CallOptions(temperature=temperature, max_tokens=max_tokens, timeout=timeout, think=_think(think))
+    options = CallOptions(max_tokens=max_tokens, timeout=timeout, think=_think(think))
+    options.update(cast("CallOptions", sampling))
     options["schema"] = schema and _read_schema(schema)
-    call_config({**options, "seed": seed}, Sampling())  # a mistake should not have to wait for the model
+    call_config({**options, "seed": seed})  # a mistake should not have to wait for the model
     if prompt is None and _has_terminal():
         with start_blocking_portal() as portal, ExitStack() as stack:
-            supervisor = stack.enter_context(portal.wrap_async_context_manager(supervising(model, resources, system)))
+            supervisor = stack.enter_context(portal.wrap_async_context_manager(supervising(model, load_options)))
             return Conversation(portal, supervisor, stack, seed, options).run()
     question = "\n\n".join(part for part in (_piped_text(), prompt) if part)
     if not question.strip():
@@ -132,8 +132,9 @@ def chat(
 
     async def answer() -> None:
         async with (
-            supervising(model, resources) as supervisor,
-            supervisor.session(system=system, seed=seed) as session,
+            # With one answer, nothing is gained by computing the system prompt while the model loads.
+            supervising(model, load_options | {"system": None}) as supervisor,
+            supervisor.session(system=load_options.get("system"), seed=seed) as session,
             session.stream(question, **options) as events,
         ):
             await show(events, markdown=schema is None)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from prism.cli.terminal import loading
+from prism.cli.terminal import progress_bars
 from prism.errors import RejectedInput
 from prism.options.supervisor import as_quant
 
@@ -40,6 +40,6 @@ def convert(
         raise RejectedInput(f"{out} is a folder, or is in one that does not exist")
     if out.exists() and not force:
         raise RejectedInput(f"{out} exists; --force replaces it")
-    with locate.naming(source), loading() as progress:
+    with locate.naming(source), progress_bars() as progress:
         folder = locate.checkpoint_folder(source, cache_dir, progress)
         convert.convert(folder, out, kind, progress)

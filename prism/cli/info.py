@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from prism.cli.terminal import harmless, loading
+from prism.cli.terminal import harmless, progress_bars
 from prism.errors import ModelError
 
 Positive = Parameter(validator=validators.Number(gt=0))
@@ -48,7 +48,7 @@ def info(
     from prism.weights.locate import locate, naming
 
     with naming(model):
-        with loading() as progress:
+        with progress_bars() as progress:
             path = locate(model, cache_dir, progress, hub="never")
         facts = survey(path, sessions, context)
     if json:

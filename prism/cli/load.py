@@ -5,23 +5,33 @@ import tempfile
 from contextlib import AsyncExitStack
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, cast
 
 import anyio
 from cyclopts import App, Parameter
 
 from prism.actors.tasks import Background
+from prism.cli.flags import flag_name, option_flags
 from prism.cli.load_view import show, show_both, watch
-from prism.cli.running import Resources, supervising
+from prism.cli.supervising import supervising
 from prism.cli.terminal import note
 from prism.errors import RejectedInput
 from prism.load_testing.files import save_comparison, save_report
 from prism.load_testing.plan import Plan
 from prism.load_testing.report import Report, read_report
 from prism.load_testing.tester import LoadTest, is_url
+from prism.options.declaring import declared
+from prism.options.supervisor import SupervisorOptions
 from prism.serve.connections import allow_descriptors
 
 load = App(name="load", help="Find how many sessions a machine holds, and what a fault does to them.")
+
+
+def _refuse_load_options(load_options: SupervisorOptions) -> None:
+    """A server has loaded its model already. `cache_dir` passes, since its variable is often set for every command."""
+    for name, value in load_options.items():
+        if name != "cache_dir" and value != declared(SupervisorOptions)[name].default:
+            raise RejectedInput(f"{flag_name(name)} is for a model of the test's own, and cannot change a server")
 
 
 def _check_writable(folder: Path) -> None:
@@ -34,14 +44,16 @@ def _check_writable(folder: Path) -> None:
 
 
 @load.default
+@option_flags(
+    "load_options", SupervisorOptions, group="Model", without=("max_sessions", "system")
+)  # the plan sets these
 def run(
     model: str,
     *,
     plan: Annotated[Plan, Parameter(name="*")] = Plan(),  # noqa: B008  (it is frozen)
     out: Path | None = None,
     api_key: str | None = None,
-    hang_timeout: float | None = None,
-    resources: Resources = Resources(),  # noqa: B008
+    load_options: SupervisorOptions,
 ) -> int:
     """Find how many sessions a machine holds, and what a fault does to them.
 
@@ -55,16 +67,10 @@ def run(
         The folder for report.json, requests.csv and report.html. By default, a new one here.
     api_key
         The key that a URL wants.
-    hang_timeout
-        Seconds without progress before an actor is killed. By default, 5.
     """
     test = LoadTest(**vars(plan))
-    patience: dict[str, Any] = {} if hang_timeout is None else {"hang_timeout": hang_timeout}
-    given = [name for name, value in vars(resources).items() if value != getattr(Resources(), name)]
-    if is_url(model) and (unused := [name for name in (*given, *patience) if name != "cache_dir"]):
-        raise RejectedInput(
-            f"--{unused[0].replace('_', '-')} is for a model of the test's own, and cannot change a server"
-        )
+    if is_url(model):
+        _refuse_load_options(load_options)
     _check_writable(folder := (out or Path(f"load-{datetime.now():%Y%m%d-%H%M%S}")).expanduser())
     allow_descriptors()  # a shell's usual 256 or 1,024 would be the limit that the test finds
     status = 0
@@ -78,7 +84,7 @@ def run(
 
     async def drive() -> Report:
         async with AsyncExitStack() as stack:
-            own = supervising(model, resources, **test.supervisor_options | patience)
+            own = supervising(model, cast("SupervisorOptions", {**load_options, **test.supervisor_options}))
             target = model if is_url(model) else await stack.enter_async_context(own)
             background = Background()
             await background.open()

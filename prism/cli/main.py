@@ -9,6 +9,7 @@ from importlib.metadata import version
 
 import cyclopts
 
+from prism.cli.flags import EVERY_FLAG
 from prism.cli.terminal import complain, use_utf8
 from prism.errors import DeadlineExceeded, ModelError, Overloaded, PrismError, RejectedInput, SessionFault
 
@@ -25,7 +26,7 @@ def _app() -> cyclopts.App:
         help_epilogue="Exit status: 2 bad input, 3 bad model, 4 missed deadline, 5 session fault, 6 overloaded.",
         version=lambda: version("prism-supervised-inference"),
         config=cyclopts.config.Env("PRISM_", command=False),
-        default_parameter=cyclopts.Parameter(negative=()),
+        default_parameter=EVERY_FLAG,
         result_action="return_value",
     )
     # Only the command that will run is imported, so that each starts quickly.

@@ -1,6 +1,6 @@
 """`prism pull`"""
 
-from prism.cli.terminal import loading
+from prism.cli.terminal import progress_bars
 
 
 def pull(model: str, *, cache_dir: str | None = None) -> None:
@@ -15,7 +15,7 @@ def pull(model: str, *, cache_dir: str | None = None) -> None:
     """
     from prism.weights.locate import locate, naming
 
-    with naming(model), loading() as progress:
+    with naming(model), progress_bars() as progress:
         path = locate(model, cache_dir, progress, hub="always", runnable=True)
         path.stat()
     print(path)

@@ -4,15 +4,17 @@ import signal
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import anyio
+import msgspec
 from cyclopts import Parameter, validators
 
 from prism.actors.supervisor import Supervisor
-from prism.cli.running import Resources
-from prism.cli.terminal import Text, loading
+from prism.cli.flags import Text, option_flags
+from prism.cli.terminal import progress_bars
 from prism.errors import RejectedInput
+from prism.options.supervisor import SupervisorOptions, supervisor_config
 from prism.serve.app import App
 from prism.serve.backend import Backend
 from prism.serve.connections import connection_limit
@@ -24,6 +26,7 @@ from prism.serve.server import run
 from prism.serve.settings import gather_keys
 
 
+@option_flags("load_options", SupervisorOptions, group="Model")
 def serve(
     model: str,
     *,
@@ -37,10 +40,7 @@ def serve(
     no_auth: bool = False,
     allowed_host: list[str] | None = None,
     cors_origin: list[str] | None = None,
-    system: Text = None,
     special: Annotated[bool, Parameter(negative="--no-special")] = True,
-    max_sessions: int = 64,
-    max_queue: int = 256,
     max_connections: Annotated[int | None, Parameter(validator=validators.Number(gte=2, lte=2**20))] = None,
     timeout: float = 600,
     client_timeout: float = 30,
@@ -51,7 +51,7 @@ def serve(
     log_level: Level = "info",
     ray: str | None = None,
     replicas: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
-    resources: Resources = Resources(),  # noqa: B008  (it is frozen)
+    load_options: SupervisorOptions,
 ) -> int:
     """Serve a model over HTTP, with a native API and an OpenAI-compatible one.
 
@@ -79,15 +79,9 @@ def serve(
         A Host header to accept on loopback, such as the name of a proxy in front. Repeat it for more.
     cors_origin
         An origin whose web pages may call the server, or *. Repeat it for more.
-    system
-        The system prompt of every conversation that has none.
     special
         Whether spellings such as `<|im_end|>` in a raw prompt may be control tokens. Turn it off if prompts hold
         text from people whom you do not trust.
-    max_sessions
-        Requests that run at once.
-    max_queue
-        Requests that may wait. The rest get 503.
     max_connections
         Connections to hold open. By default 1,024 or twice the sessions and queue, as far as `ulimit -n` allows.
     timeout
@@ -112,15 +106,16 @@ def serve(
     if replicas and not ray:
         raise RejectedInput("--replicas needs --ray")
     keys = gather_keys(api_key, api_key_file)
-    options: dict[str, Any] = vars(resources) | {"system": system, "max_sessions": max_sessions, "max_queue": max_queue}
+    config = supervisor_config(load_options)
+    options = msgspec.structs.asdict(config)
     with ExitStack() as stack:
         listening = on_unix_socket(uds) if uds else on_port(host, port, may_be_public=bool(keys) or no_auth)
         listener = stack.enter_context(listening)
         log_to_stderr(log_level, json=log_json)
-        requests = (replicas or 1) * (max_sessions + max_queue)
-        connections = connection_limit(max_connections, sessions=max_sessions, requests=requests)
+        requests = (replicas or 1) * (config.max_sessions + config.max_queue)
+        connections = connection_limit(max_connections, sessions=config.max_sessions, requests=requests)
         bars = stack.enter_context(ExitStack())
-        progress = None if log_json else bars.enter_context(loading())
+        progress = None if log_json else bars.enter_context(progress_bars())
         backend: Backend
         if ray:
             backend, life = on_ray(ray, str(listener.getsockname()), model, replicas or 1, options)

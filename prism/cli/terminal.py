@@ -2,11 +2,9 @@
 
 import io
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
 
-from cyclopts import Parameter, Token
 from rich import progress as bars
 from rich.console import Console, Group
 from rich.live import Live
@@ -28,18 +26,6 @@ def use_utf8() -> None:
             stream.reconfigure(encoding="utf-8", errors=errors)
 
 
-def _utf8_argument(_: object, tokens: Sequence[Token]) -> str:
-    """Python keeps the bytes that the locale cannot decode as surrogates."""
-    try:
-        return tokens[0].value.encode("utf-8", "surrogateescape").decode()
-    except UnicodeError:
-        raise ValueError("it is not UTF-8 text") from None
-
-
-Text = Annotated[str | None, Parameter(allow_leading_hyphen=True, converter=_utf8_argument)]
-"""An option whose value is free text."""
-
-
 def harmless(text: str) -> str:
     """Control characters as their pictures, so that a terminal shows them and does not obey them."""
     return text.translate(_VISIBLE)
@@ -54,7 +40,7 @@ def complain(problem: object) -> None:
 
 
 @contextmanager
-def loading() -> Iterator[ProgressCallback]:
+def progress_bars() -> Iterator[ProgressCallback]:
     """Bars on a terminal. A log gets one line for each file."""
     columns = bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.DownloadColumn()
     display = bars.Progress(*columns, bars.TimeElapsedColumn(), console=stderr)

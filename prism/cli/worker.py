@@ -2,7 +2,6 @@
 
 import os
 import signal
-from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 import anyio
@@ -10,14 +9,14 @@ import cyclopts
 from cyclopts import Parameter, validators
 
 from prism.actors.supervisor import Supervisor
-from prism.cli.running import Resources
+from prism.cli.flags import EVERY_FLAG, option_flags
 from prism.cli.terminal import harmless
 from prism.errors import ModelError, RejectedInput
-from prism.options.sampling import Sampling
-from prism.options.supervisor import SpeculationMode
+from prism.options.sampling import SAMPLING_OPTIONS, Sampling, SamplingOptions
+from prism.options.supervisor import SupervisorOptions
 from prism.options.values import check_seed, checked
 from prism.worker.lines import MAX_FRAME_BYTES, Fatal, Lines, claim
-from prism.worker.worker import DEFAULT_CONTEXT, Launch, serve
+from prism.worker.worker import DEFAULT_CONTEXT, PROTOCOL_SAMPLING, Launch, serve
 
 _HELP = "Serve one session in JSON Lines, on stdin and stdout."
 _LAST_WORDS = {
@@ -25,7 +24,13 @@ _LAST_WORDS = {
     (ModelError,): "the model cannot be loaded",
     (Exception,): "it cannot go on",
 }
-_WHOLE = Parameter(converter=lambda _, tokens: int(tokens[0].value))  # by default, 1.5 would be rounded
+
+_DEFAULT_LOAD_OPTIONS = SupervisorOptions(threads=1, speculation="off")
+_LOAD_HELP = {
+    "threads": "The cores to compute on.",
+    "context": f"The most that a prompt and its `max_tokens` may add up to. By default it is {DEFAULT_CONTEXT}, "
+    "or less if the model or --memory holds less.",
+}
 
 worker = cyclopts.App(name="worker", help=_HELP, help_flags=(), version_flags=())
 _launcher = cyclopts.App(
@@ -34,50 +39,43 @@ _launcher = cyclopts.App(
     help_epilogue="Exit status: 0 when the input ends between requests, and 1 for any failure.",
     version_flags=(),
     config=cyclopts.config.Env("PRISM_", command=False),
-    default_parameter=Parameter(negative=()),
+    default_parameter=EVERY_FLAG,
     result_action="return_value",
 )
 
 
-@Parameter(name="*", group="Sampling")
-@dataclass(frozen=True, kw_only=True)
-class _Sampling:
-    temperature: float = 1.0
-    top_p: float = 0.95
-    top_k: int = 20
-    min_p: float = 0.0
-    repeat_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-
-
-@Parameter(name="*")
-@dataclass(frozen=True, kw_only=True)
-class _Resources(Resources):
-    """With the protocol's defaults."""
-
-    threads: int = 1
-    """Cores to compute on."""
-
-    context: int | None = None
-    """The most that a prompt and its `max_tokens` may add up to. By default 8192, if the model holds that."""
-
-    speculation: SpeculationMode = "off"
-
-
 @_launcher.default
+@option_flags(
+    "sampling",
+    SamplingOptions,
+    group="Sampling",
+    without=SAMPLING_OPTIONS.keys() - PROTOCOL_SAMPLING.keys(),
+    shown_defaults=PROTOCOL_SAMPLING,
+)
+@option_flags(
+    "load_options",
+    SupervisorOptions,
+    group="Model",
+    without=(
+        "max_sessions",
+        "max_queue",
+        "system",
+    ),  # there is one session, and each request has its whole conversation
+    shown_defaults=_DEFAULT_LOAD_OPTIONS,
+    help_texts=_LOAD_HELP,
+)
 def _generate(
     *,
     model: str,
-    seed: Annotated[int, _WHOLE, Parameter(validator=validators.Number(lt=2**32))],
+    seed: Annotated[int, Parameter(validator=validators.Number(lt=2**32))],
     backend: Literal["auto", "scalar"] = "auto",
-    row_workers: Annotated[int | None, _WHOLE, Parameter(validator=validators.Number(gte=1, lte=16))] = None,
+    row_workers: Annotated[int | None, Parameter(validator=validators.Number(gte=1, lte=16))] = None,
     max_output_tokens: int = 4096,
     thinking: Annotated[bool, Parameter(negative="--no-thinking")] = True,
     cache_reuse: bool = False,
     reasons: bool = False,
-    sampling: _Sampling = _Sampling(),
-    resources: _Resources = _Resources(),
+    sampling: SamplingOptions,
+    load_options: SupervisorOptions,
 ) -> None:
     """Serve one session.
 
@@ -100,20 +98,23 @@ def _generate(
     reasons
         Add `reason` to error records, and the cause to the line on stderr. A strict owner may refuse such records.
     """
-    resources = replace(resources, threads=row_workers or resources.threads)
+    load_options = _DEFAULT_LOAD_OPTIONS | load_options
+    if row_workers:
+        load_options["threads"] = row_workers
     if backend == "scalar":
-        os.environ["PRISM_KERNELS"], resources = "portable", replace(resources, device="cpu")
+        os.environ["PRISM_KERNELS"] = "portable"
+        load_options["device"] = "cpu"
     given = {
         "seed": check_seed(seed),
         "backend": backend,
-        "context": resources.context,
+        "context": load_options.get("context"),
         "max_output_tokens": max_output_tokens,
-        "sampling": checked(vars(sampling), Sampling),
+        "sampling": checked(PROTOCOL_SAMPLING | sampling, Sampling),
         "thinking": thinking,
         "cache_reuse": cache_reuse,
         "reasons": reasons,
     }
-    anyio.run(serve, Supervisor(model, **vars(resources)), checked(given, Launch), Lines())
+    anyio.run(serve, Supervisor(model, **load_options), checked(given, Launch), Lines())
 
 
 @_launcher.command

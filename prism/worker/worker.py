@@ -13,7 +13,7 @@ from prism.actors.session import Session
 from prism.actors.supervisor import Supervisor
 from prism.actors.tasks import Deadline
 from prism.errors import DeadlineExceeded, PrismError
-from prism.options.sampling import Sampling
+from prism.options.sampling import Sampling, SamplingOptions
 from prism.options.values import Positive
 from prism.replies import Reply, Token
 from prism.worker.lines import MAX_FRAME_BYTES, Fatal, Lines, Request, Strict, Unsigned, parse
@@ -23,6 +23,11 @@ MAX_MESSAGES = 128
 MAX_TIMEOUT_SECONDS = 600
 MAX_DELTA_BYTES = 16 << 10
 MAX_OUTPUT_BYTES = 4 << 20
+PROTOCOL_SAMPLING = SamplingOptions(
+    temperature=1.0, top_p=0.95, top_k=20, min_p=0.0, repeat_penalty=1.0, presence_penalty=0.0, frequency_penalty=0.0
+)
+"""The sampling options that the protocol has, with its defaults for them."""
+
 _TEMPLATE_OPTIONS: dict[str, Any] = {"reasoning_effort": "xhigh", "preserve_thinking": True}
 
 
