@@ -1,7 +1,6 @@
 """The host's handle on one inference actor. Whatever an actor sends is checked, and any doubt ends it."""
 
 import itertools
-import math
 import mmap
 import signal
 import socket
@@ -9,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import anyio
 import msgspec
@@ -16,23 +16,24 @@ import psutil
 
 from prism.actors import protocol
 from prism.actors.links import Channel, StderrTail, describe_exit
-from prism.actors.loader_handle import Loader
+from prism.actors.loader_handle import LoaderHandle
 from prism.actors.log import log
 from prism.actors.memory import MemoryBudget
 from prism.actors.protocol import Delta, Failed, FromActor, Generate, Outcome, ProtocolError, Request, frame
-from prism.actors.tasks import TICK_SECONDS, Background, Deadline, Signal
+from prism.actors.tasks import TICK_SECONDS, Background, Deadline, Notifier
 from prism.errors import FaultKind, Overloaded, PrismError, RejectedInput, SessionFault
 
 BUFFERED_EVENTS = 64
 GRACE_SECONDS = 1.0  # from the cancel flag to the kill
-_SECONDS_PER_BYTE = 4e-6  # of a request: tokenizing neither sees the flag nor shows progress
 _EVENTS_PER_TOKEN = 4  # on average, at most
-_VOCABULARY_SECONDS = 5.0  # nor does indexing the vocabulary, which an actor's first constrained call may have to
+# Two kinds of work neither see the cancel flag nor show progress, so they get extra time.
+_SECONDS_PER_BYTE = 4e-6  # to tokenize a request
+_VOCABULARY_SECONDS = 5.0  # to index the vocabulary, in an actor's first constrained call
 _UNREAD_SECONDS = 1.0  # after which the cache of an unread stream counts as idle
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ActorServices:
     """What a supervisor's actors have in common."""
 
     background: Background
@@ -41,20 +42,28 @@ class Surroundings:
     context: int
 
 
+class ActorLinks(NamedTuple):
+    """The host's ends of what joins it to one actor."""
+
+    connection: socket.socket
+    stderr: int
+    page: mmap.mmap
+
+
 @dataclass(eq=False)
 class Exchange:
     """One request, and what has come back."""
 
     request: Request
     deadline: Deadline
-    blind_seconds: float
+    unresponsive_seconds: float  # for which the actor may rightly show no progress
     events: deque[Delta] = field(default_factory=deque)
     outcome: Outcome | None = None
     error: PrismError | None = None
     accepted: bool = False
     stopping: bool = False  # the caller wants the reply ended, but kept
     cancelled: bool = False
-    changed: Signal = field(default_factory=Signal)
+    changed: Notifier = field(default_factory=Notifier)
     event_count: int = 0
     grants: int = 0
     queue_secs: float = 0.0
@@ -66,35 +75,49 @@ class Exchange:
 
 
 class Actor:
+    """Sends one request at a time to an actor, watches its progress, and kills it if it misbehaves."""
+
     def __init__(
         self,
         pid: int,
-        loader: Loader,
-        ends: tuple[socket.socket, int, mmap.mmap],
-        around: Surroundings,
+        loader: LoaderHandle,
+        links: ActorLinks,
+        services: ActorServices,
         on_gone: Callable[["Actor"], None],
     ) -> None:
-        self.pid, self.loader, self._around, self._on_gone = pid, loader, around, on_gone
+        self.pid = pid
+        self.loader = loader
+        self._services = services
+        self._on_gone = on_gone
         self.session: int | None = None  # for the log
         self.error: PrismError | None = None  # why it serves no more
         self.exchange: Exchange | None = None
-        self.started = self.released = False
+        self.started = False
+        self.released = False  # whether the host has closed its links
         self._has_had_constraint = False
-        self.changed = Signal()
-        self.since = 0.0
+        self.changed = Notifier()
+        self.call_began = 0.0
         self._process: psutil.Process | None = None
         with suppress(psutil.Error):
             self._process = psutil.Process(pid)  # unlike a bare pid, it cannot come to mean another process
-        self._channel: Channel[FromActor] = Channel(ends[0], FromActor)
-        self._stderr = StderrTail(ends[1], around.background)
-        self._map, self._page = ends[2], memoryview(ends[2]).cast("q")
+        self._channel: Channel[FromActor] = Channel(links.connection, FromActor)
+        self._stderr = StderrTail(links.stderr, services.background)
+        self._map = links.page
+        self._page = memoryview(links.page).cast("q")
         self._outbox: deque[bytes] = deque()
-        self._calls = itertools.count(1)
-        self._call, self._unread, self._asked_at = 0, 0.0, 0.0
+        self._call_numbers = itertools.count(1)
+        self._call_number = 0
+        self._unread_seconds = 0.0  # for which the buffer of events has been full
+        self._memory_asked_at = 0.0
         self._watcher = anyio.CancelScope()
-        self._workers = [around.background.start(work) for work in (self._read, self._write)]
+        self._io_tasks = [services.background.start(work) for work in (self._read, self._write)]
 
-    def shown(self, word: int) -> int:
+    @property
+    def fault(self) -> SessionFault | None:
+        """The fault that ended it, if one did."""
+        return self.error if isinstance(self.error, SessionFault) else None
+
+    def counter(self, word: int) -> int:
         """One of the counts on its page."""
         return 0 if self.released else max(0, self._page[word])
 
@@ -107,25 +130,28 @@ class Actor:
         if self.error:
             raise self.failure()
         if isinstance(request, Generate):
-            request = msgspec.structs.replace(request, blocks=self._around.memory.held.get(self, 0))
+            request = msgspec.structs.replace(request, blocks=self._services.memory.held.get(self, 0))
         data = protocol.request_frame(request)
         self.exchange = exchange = Exchange(request, deadline, len(data) * _SECONDS_PER_BYTE)
         if exchange.is_constrained and not self._has_had_constraint:
-            exchange.blind_seconds += _VOCABULARY_SECONDS
+            exchange.unresponsive_seconds += _VOCABULARY_SECONDS
         exchange.queue_secs = deadline.elapsed
-        self._call, self.since, self._unread = next(self._calls), anyio.current_time(), 0.0
-        self._post(data)
-        self._watcher = self._around.background.start(lambda: self._watch(exchange))
+        self._call_number = next(self._call_numbers)
+        self.call_began = anyio.current_time()
+        self._unread_seconds = 0.0
+        self._send(data)
+        self._watcher = self._services.background.start(lambda: self._watch(exchange))
         return exchange
 
     def cancel(self, exchange: Exchange) -> None:
         """Set the flag and return. The watcher kills an actor that does not obey."""
         exchange.events.clear()
         if exchange is self.exchange and not exchange.cancelled and not self.error:
-            exchange.cancelled, self._unread = True, 0.0
-            self._page[protocol.CANCELLED_CALL] = self._call
-            self._post(frame(protocol.Wake()))
-            self._around.memory.settle(self)
+            exchange.cancelled = True
+            self._unread_seconds = 0.0
+            self._page[protocol.CANCELLED_CALL] = self._call_number
+            self._send(frame(protocol.Wake()))
+            self._services.memory.release(self)
             exchange.changed.notify()
 
     def stop(self, exchange: Exchange) -> None:
@@ -149,22 +175,26 @@ class Actor:
     # What the memory budget asks of a holder
 
     @property
-    def resting(self) -> bool:
-        return self.exchange is None or self._unread >= _UNREAD_SECONDS
+    def is_idle(self) -> bool:
+        """Whether its KV cache may be dropped without holding up a reader."""
+        return self.exchange is None or self._unread_seconds >= _UNREAD_SECONDS
 
     def grant(self, blocks: int) -> None:
+        """Let it hold this many blocks of KV cache in all."""
         if self.exchange:
-            self.exchange.queue_secs += 0 if self.exchange.grants else anyio.current_time() - self._asked_at
+            if not self.exchange.grants:  # only the wait before the call begins is time in a queue
+                self.exchange.queue_secs += anyio.current_time() - self._memory_asked_at
             self.exchange.grants += 1
-        self._post(frame(protocol.Grant(blocks)))
+        self._send(frame(protocol.Grant(blocks)))
 
     def evict(self) -> None:
+        """Make it drop its KV cache."""
         log().debug("cache_dropped", session=self.session)
-        self._post(frame(protocol.Evict()))
+        self._send(frame(protocol.Evict()))
 
     # Background work
 
-    def _post(self, data: bytes) -> None:
+    def _send(self, data: bytes) -> None:
         self._outbox.append(data)
         self.changed.notify()
 
@@ -178,7 +208,7 @@ class Actor:
         try:
             while not self.error:
                 if (message := frames.pop()) is not None:
-                    await self._take(message)
+                    await self._handle(message)
                 elif frames.buffer and self.started and not self.exchange:
                     raise ProtocolError("bytes while idle")
                 else:
@@ -188,9 +218,10 @@ class Actor:
         except ProtocolError as error:
             self._fault("protocol", f"the actor broke the protocol with {error}, so it was killed")
 
-    async def _take(self, message: FromActor) -> None:
+    async def _handle(self, message: FromActor) -> None:
         exchange = self.exchange
         generating = exchange is not None and isinstance(exchange.request, Generate)
+        most_events = _EVENTS_PER_TOKEN * (self._services.context + 1)
         match message:
             case protocol.Started() if not self.started:
                 self.started = True
@@ -201,9 +232,7 @@ class Actor:
                 exchange.accepted = True
                 if exchange.stopping:
                     self.cancel(exchange)
-            case Delta() if (
-                exchange and generating and exchange.event_count < _EVENTS_PER_TOKEN * (self._around.context + 1)
-            ):
+            case Delta() if exchange and generating and exchange.event_count < most_events:
                 exchange.event_count += 1
                 if not exchange.cancelled:
                     exchange.events.append(message)
@@ -213,81 +242,99 @@ class Actor:
                 self._need(exchange, message)
             case protocol.Finished() if exchange and generating:
                 self._has_had_constraint |= exchange.is_constrained
-                self._conclude(exchange, message, message.blocks)
+                self._end_exchange(exchange, message, message.blocks)
             case protocol.Tokens() if exchange and not generating and len(message.packed) % 4 == 0:
-                self._conclude(exchange, message)
-            case protocol.Cancelled() | Failed() if exchange and (exchange.cancelled or isinstance(message, Failed)):
-                self._conclude(exchange, message)
+                self._end_exchange(exchange, message)
+            case protocol.Cancelled() if exchange and exchange.cancelled:
+                self._end_exchange(exchange, message)
+            case Failed() if exchange:
+                self._end_exchange(exchange, message)
             case _:
                 raise ProtocolError(f"{type(message).__name__} out of turn")
 
     def _need(self, exchange: Exchange, need: protocol.Need) -> None:
-        self._asked_at = anyio.current_time()
+        self._memory_asked_at = anyio.current_time()
         try:
             if not exchange.cancelled:
-                self._around.memory.want(self, need.blocks, may_refuse=not exchange.grants and not exchange.event_count)
+                has_begun = exchange.grants or exchange.event_count
+                self._services.memory.want(self, need.blocks, may_refuse=not has_begun)
         except (Overloaded, RejectedInput) as error:
             if isinstance(error, Overloaded):
                 log().warning("overloaded", session=self.session, short_of="memory")
             exchange.error = error
             self.cancel(exchange)
 
-    def _conclude(self, exchange: Exchange, outcome: Outcome | None, blocks: int | None = None) -> None:
-        exchange.outcome, self.exchange = outcome, None
+    def _end_exchange(self, exchange: Exchange, outcome: Outcome | None, blocks: int | None = None) -> None:
+        exchange.outcome = outcome
+        self.exchange = None
         self._watcher.cancel()
-        self._around.memory.settle(self, blocks)
+        self._services.memory.release(self, keep=blocks)
         exchange.changed.notify()
         self.changed.notify()
 
     async def _watch(self, exchange: Exchange) -> None:
         """Count ticks rather than time, so that a pause of the host or the machine is not held against the actor."""
-        progress, silent, disobeyed = -1, 0.0, 0.0
+        progress = -1
+        stalled_seconds = 0.0
+        cancelled_seconds = 0.0
         while True:
-            to_deadline = math.inf if exchange.cancelled else exchange.deadline.remaining
-            await anyio.sleep(tick := min(TICK_SECONDS, to_deadline))
-            # A sleep can end early, and a reply that was cut short then would pass for one that was in time.
-            is_late = not exchange.cancelled and not exchange.deadline.remaining
-            if exchange is not self.exchange or self.error or (is_late and self.end_if_stopped()):
+            tick = TICK_SECONDS if exchange.cancelled else min(TICK_SECONDS, exchange.deadline.remaining)
+            await anyio.sleep(tick)
+            if exchange is not self.exchange or self.error:
                 return
-            if is_late:
+            # A sleep can end early, and a reply that was cut short then would pass for one that was in time.
+            if not exchange.cancelled and not exchange.deadline.remaining:
+                if self.end_if_stopped():
+                    return
                 self.cancel(exchange)
-            silent = silent + tick if progress == self._page[protocol.PROGRESS] else 0.0
+            earlier_progress = progress
             progress = self._page[protocol.PROGRESS]
-            disobeyed += tick if exchange.cancelled else 0.0
-            self._unread = self._unread + tick if len(exchange.events) >= BUFFERED_EVENTS else 0.0
-            if self._unread >= _UNREAD_SECONDS:
-                self._around.memory.balance()
-            elif disobeyed > GRACE_SECONDS + exchange.blind_seconds:
-                self._fault(
-                    "hung", f"the actor hung: it ignored a cancellation for {disobeyed:.1f} s, so it was killed"
-                )
-            elif silent > self._around.hang_timeout + exchange.blind_seconds and not self._unread:
-                self._fault(
-                    "hung", f"the actor hung or was stopped: it made no progress for {silent:.1f} s, so it was killed"
-                )
+            stalled_seconds = stalled_seconds + tick if progress == earlier_progress else 0.0
+            if exchange.cancelled:
+                cancelled_seconds += tick
+            is_unread = len(exchange.events) >= BUFFERED_EVENTS
+            self._unread_seconds = self._unread_seconds + tick if is_unread else 0.0
+            if self._unread_seconds >= _UNREAD_SECONDS:
+                self._services.memory.balance()
+            else:
+                self._fault_if_hung(exchange, stalled_seconds, cancelled_seconds)
+
+    def _fault_if_hung(self, exchange: Exchange, stalled_seconds: float, cancelled_seconds: float) -> None:
+        allowance = exchange.unresponsive_seconds
+        if cancelled_seconds > GRACE_SECONDS + allowance:
+            cause = f"the actor hung: it ignored a cancellation for {cancelled_seconds:.1f} s, so it was killed"
+            self._fault("hung", cause)
+        elif stalled_seconds > self._services.hang_timeout + allowance and not self._unread_seconds:
+            cause = f"the actor hung or was stopped: it made no progress for {stalled_seconds:.1f} s, so it was killed"
+            self._fault("hung", cause)
 
     # The end
 
     def _fault(self, kind: FaultKind, cause: str | None) -> None:
-        """Set the latch now. The caller hears once the exit status and the last words are known."""
+        """Set the latch now. The caller hears once the exit status and the stderr are known.
+
+        With no `cause`, the actor has ended by itself, and its exit status will give the cause and the kind.
+        """
         if not self.error:
-            self._end(SessionFault(cause or "the actor died", kind=kind), explain=cause is None)
+            self._end(SessionFault(cause or "the actor died", kind=kind), has_exited=cause is None)
 
     def close(self, reason: str = "the session is closed") -> None:
+        """Kill the actor without a fault. A running call fails with `reason`."""
         if not self.error:
-            self._end(PrismError(reason), explain=False)
+            self._end(PrismError(reason), has_exited=False)
 
-    def _end(self, error: PrismError, *, explain: bool) -> None:
+    def _end(self, error: PrismError, *, has_exited: bool) -> None:
         self.error = error
         with suppress(psutil.Error):
             if self._process:
                 self._process.send_signal(signal.SIGKILL)
-        for worker in self._workers:
-            worker.cancel()
-        self._around.background.start(lambda: self._bury(explain))
+        for task in self._io_tasks:
+            task.cancel()
+        self._services.background.start(lambda: self._reap_and_report(has_exited))
 
-    async def _bury(self, explain: bool) -> None:
-        reaped, code = anyio.Event(), None
+    async def _reap_and_report(self, has_exited: bool) -> None:
+        reaped = anyio.Event()
+        code = None
 
         async def reap() -> None:
             nonlocal code
@@ -296,12 +343,13 @@ class Actor:
             await self.changed.until(lambda: self.released)
             self._on_gone(self)
 
-        self._around.background.start(reap)
-        with anyio.move_on_after(0.5):  # a stalled loader must not delay the news
+        self._services.background.start(reap)
+        with anyio.move_on_after(0.5):  # a stalled loader must not delay the error
             await reaped.wait()
         if isinstance(self.error, SessionFault):
-            cause, kind = self.error.cause, self.error.kind
-            if explain:
+            cause = self.error.cause
+            kind = self.error.kind
+            if has_exited:
                 cause = f"the actor {describe_exit(code)}"
                 kind = "killed" if code == -signal.SIGKILL else "crashed"
             self.error = SessionFault(cause, self._stderr.close(), kind)
@@ -309,7 +357,7 @@ class Actor:
         self.release()
 
     def release(self) -> None:
-        """Close the host's ends, and fail the call in hand."""
+        """Close the host's ends, and fail the running call."""
         self._channel.close()
         self._stderr.close()
         self._page.release()
@@ -317,6 +365,6 @@ class Actor:
         self.released = True
         if exchange := self.exchange:
             exchange.error = self.failure()
-            self._conclude(exchange, None)
-        self._around.memory.settle(self, 0)
+            self._end_exchange(exchange, None)
+        self._services.memory.release(self, keep=0)
         self.changed.notify()

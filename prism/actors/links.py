@@ -33,6 +33,7 @@ def shared_file(size: int) -> int:
 
 
 def describe_exit(code: int | None) -> str:
+    """How a process ended, for a message. `code` is as `subprocess` gives it, or None if it is not known."""
     if code is None:
         return "died"
     with suppress(ValueError):
@@ -41,6 +42,8 @@ def describe_exit(code: int | None) -> str:
 
 
 class Channel(Generic[T]):
+    """A socket that carries framed messages. `incoming` is the type of those that may arrive."""
+
     def __init__(self, connection: socket.socket, incoming: Any) -> None:
         connection.setblocking(False)
         self._socket = connection
@@ -60,24 +63,28 @@ class Channel(Generic[T]):
         self.frames.buffer += data
 
     async def receive(self) -> T:
+        """The next message. Raises `EOFError` or `ProtocolError`."""
         while (message := self.frames.pop()) is None:
             await self.read()
         return message
 
     async def send(self, data: bytes, descriptors: Sequence[int] = ()) -> None:
-        """A peer that has gone is found by reading."""
+        """Send all of `data`. If the child has gone, this raises nothing: the reader finds that out."""
         rest = memoryview(data)
         with suppress(OSError, ValueError, anyio.ClosedResourceError):
             while rest:
                 try:
-                    sent = (
-                        socket.send_fds(self._socket, [rest], descriptors) if descriptors else self._socket.send(rest)
-                    )
-                    rest, descriptors = rest[sent:], ()
+                    if descriptors:
+                        sent = socket.send_fds(self._socket, [rest], descriptors)
+                        descriptors = ()
+                    else:
+                        sent = self._socket.send(rest)
+                    rest = rest[sent:]
                 except BlockingIOError:
                     await anyio.wait_writable(self._socket)
 
     def close(self) -> None:
+        """Close the socket, which the child sees as its end."""
         if self._socket.fileno() >= 0:
             with suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)  # a fork of the host may hold a copy
@@ -86,14 +93,16 @@ class Channel(Generic[T]):
 
 
 class StderrTail:
-    """Keeps a child's last words."""
+    """Keeps the end of what a child writes to its stderr."""
 
     def __init__(self, descriptor: int, background: Background) -> None:
         os.set_blocking(descriptor, False)
-        self._descriptor, self._tail = descriptor, b""
+        self._descriptor = descriptor
+        self._tail = b""
         self._reader = background.start(self._follow)
 
     def _read(self) -> bool:
+        """False at the end of the pipe."""
         with suppress(BlockingIOError):
             data = os.read(self._descriptor, 1 << 16)
             self._tail = (self._tail + data)[-_STDERR_BYTES:]
@@ -108,6 +117,7 @@ class StderrTail:
                     await anyio.wait_readable(self._descriptor)
 
     def close(self) -> str:
+        """Stop reading, and give the text. It may be called again."""
         if self._descriptor >= 0:
             self._read()
             self._reader.cancel()

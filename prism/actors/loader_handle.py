@@ -24,7 +24,7 @@ from prism.actors.protocol import (
     frame,
     request_frame,
 )
-from prism.actors.tasks import Background, Signal
+from prism.actors.tasks import Background, Notifier
 from prism.errors import ModelError
 from prism.status import Progress, ProgressCallback
 
@@ -44,25 +44,24 @@ async def _answer(child: Child, kind: type[T], name: str, progress: ProgressCall
             if progress:
                 progress(message)
     except (EOFError, ProtocolError):
-        raise ModelError(f"{name}: {await child.death()}") from None
+        raise ModelError(f"{name}: {await child.exit_error()}") from None
     if isinstance(message, kind):
         return message
-    raise message.error() if isinstance(message, Failed) else ModelError(f"{name}: the {child.name} spoke out of turn")
+    if isinstance(message, Failed):
+        raise message.error()
+    raise ModelError(f"{name}: the {child.name} sent an unexpected message")
 
 
-async def fetch(load: Fetch, background: Background, progress: ProgressCallback | None) -> str:
+async def fetch(request: Fetch, background: Background, progress: ProgressCallback | None) -> str:
     """The path of the model's GGUF file. Downloads and conversion start threads, so they get a process of their own."""
-    if (
-        not load.quant
-        and load.model.lower().endswith(".gguf")
-        and not (path := Path(os.path.expanduser(load.model))).is_dir()
-    ):
+    path = Path(os.path.expanduser(request.model))
+    if request.model.lower().endswith(".gguf") and not request.quant and not path.is_dir():
         return str(path.absolute())
-    request = request_frame(load)
+    data = request_frame(request)
     child = Child("fetcher", os.environ | _ONE_THREAD, background)
     try:
-        await child.channel.send(request)
-        return (await _answer(child, Fetched, load.model, progress)).path
+        await child.channel.send(data)
+        return (await _answer(child, Fetched, request.model, progress)).path
     finally:
         try:
             await child.stop()
@@ -70,8 +69,8 @@ async def fetch(load: Fetch, background: Background, progress: ProgressCallback 
             child.close()
 
 
-class Loader:
-    """One life of the loader. Only background tasks ask it things, so no question is ever left half asked."""
+class LoaderHandle:
+    """The host's handle on one loader process. Only background tasks use it, so no exchange is left half done."""
 
     def __init__(self, table: int, background: Background) -> None:
         kept = {
@@ -79,37 +78,42 @@ class Loader:
         }
         self.child = Child("loader", kept | _ONE_THREAD, background, [table])
         self.alive = False
-        self._turn, self._changed = anyio.Lock(), Signal()
+        self._lock = anyio.Lock()
+        self._changed = Notifier()
         self._asking = False
         self._reply: FromChild | None = None
 
     async def load(self, request: Load) -> Loaded:
+        """Have it load the model. Raises `ModelError` or `RejectedInput`."""
         await self.child.channel.send(request_frame(request))
         loaded = await _answer(self.child, Loaded, request.path)
         self.alive = True
         return loaded
 
     async def listen(self, on_death: Callable[[], None]) -> None:
+        """Receive its answers until it ends. `on_death` is called unless it was asked to end."""
         try:
             while True:
                 reply = await self.child.channel.receive()
                 if not self._asking:
                     raise ProtocolError("an answer to no question")
-                self._reply, self._asking = reply, False
+                self._reply = reply
+                self._asking = False
                 self._changed.notify()
         except (EOFError, ProtocolError):
             if self.alive:
                 self.alive = False
                 self._changed.notify()
-                await self.child.death()
+                await self.child.exit_error()
                 log().error("loader_died", pid=self.child.pid)
                 on_death()
 
     async def _ask(self, question: Fork | Reap, descriptors: Sequence[int] = ()) -> FromChild | None:
-        async with self._turn:
+        async with self._lock:
             if not self.alive:
                 return None
-            self._asking, self._reply = True, None
+            self._asking = True
+            self._reply = None
             await self.child.channel.send(frame(question), descriptors)  # one small question always fits the socket
             await self._changed.until_or_after(lambda: self._reply or not self.alive, _ANSWER_SECONDS)
             if self.alive and not self._reply:
@@ -117,11 +121,12 @@ class Loader:
                 await self._changed.until(lambda: not self.alive)
             return self._reply
 
-    async def dismiss(self) -> None:
+    async def shut_down(self) -> None:
         """Let it reap its actors and exit."""
-        was_alive, self.alive = self.alive, False
+        was_alive = self.alive
+        self.alive = False
         self._changed.notify()
-        self.child.hang_up()
+        self.child.ask_to_exit()
         await self.child.exited(5 if was_alive else 0)
         await self.child.stop()
 

@@ -18,8 +18,10 @@ class _Standard:
             shown = {name: json.dumps(value) if " " in str(value) else value for name, value in fields.items()}
             _standard.log(level, " ".join(f"{name}={value}" for name, value in {"event": event, **shown}.items()))
 
-    debug, info = partialmethod(_write, logging.DEBUG), partialmethod(_write, logging.INFO)
-    warning, error = partialmethod(_write, logging.WARNING), partialmethod(_write, logging.ERROR)
+    debug = partialmethod(_write, logging.DEBUG)
+    info = partialmethod(_write, logging.INFO)
+    warning = partialmethod(_write, logging.WARNING)
+    error = partialmethod(_write, logging.ERROR)
 
 
 def log() -> Any:

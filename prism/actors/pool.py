@@ -5,24 +5,33 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from prism.actors.actor import Actor
-from prism.actors.admission import Seats
+from prism.actors.admission import Admission
 from prism.actors.log import log
 from prism.actors.protocol import CACHED_TOKENS, GENERATED_TOKENS, Generate
 from prism.actors.spawner import Spawner
 from prism.actors.tasks import Deadline
-from prism.errors import PrismError, SessionFault
+from prism.errors import PrismError
 from prism.options.calls import CallConfig
 from prism.prompts import Prompt
-from prism.status import Info, SessionStatus, Status
+from prism.status import Info, SessionState, SessionStatus, Status
 
 IDLE_SESSIONS = 16  # the pool grows no further just to keep more conversations cached
+_MARKUP_CHARACTERS = 16  # about what a chat template puts around each message
+
+
+class CacheEstimate(NamedTuple):
+    """What a call would do to a pooled session's KV cache, in characters of text or in token ids."""
+
+    reused: int
+    overwritten: int
 
 
 @dataclass(eq=False)
-class Place:
-    """A session's actor. For a pooled session, also whose text its cache holds."""
+class PoolEntry:
+    """A session's actor. For a pooled session, also whose text its KV cache holds."""
 
     id: int
     actor: Actor
@@ -30,28 +39,40 @@ class Place:
     salt: str | None = None
     prompt: Prompt = field(default_factory=Prompt)
 
-    def worth(self, prompt: Prompt) -> tuple[int, int]:
-        """Roughly how much text a call with `prompt` would reuse here, and how much it would push out."""
-        held, shared = self.prompt, self.prompt.overlap(prompt)
-        sizes = [16 + len(message.text) for message in held.messages] or [len(held.text or held.tokens)]
-        asked = len(sizes) - (len(sizes) > 1 and held.messages[-1].role == "assistant")  # replies get regenerated
-        return sum(sizes[:shared]), sum(sizes[shared:asked])
+    def estimate(self, prompt: Prompt) -> CacheEstimate:
+        """Roughly how much of the cache a call with `prompt` would reuse, and how much it would overwrite."""
+        cached = self.prompt
+        if cached.messages:
+            sizes = [_MARKUP_CHARACTERS + len(message.text) for message in cached.messages]
+        else:
+            sizes = [len(cached.text or cached.tokens)]
+        worth_keeping = len(sizes)
+        if worth_keeping > 1 and cached.messages[-1].role == "assistant":
+            worth_keeping -= 1  # a caller who asks for another reply has no more use for this one
+        shared = cached.overlap(prompt)
+        return CacheEstimate(reused=sum(sizes[:shared]), overwritten=sum(sizes[shared:worth_keeping]))
 
 
 class Pool:
+    """Every session of one supervisor."""
+
     def __init__(self, spawner: Spawner, info: Info, block_bytes: int) -> None:
-        self._spawner, self.info, self._block_bytes = spawner, info, block_bytes
-        self._seats = Seats(info.max_sessions, info.max_queue)
-        self._places: list[Place] = []
-        self._idle: list[Place] = []  # pooled and not lent, least recently used first
+        self.info = info
+        self._spawner = spawner
+        self._block_bytes = block_bytes
+        self._admission = Admission(info.max_sessions, info.max_queue)
+        self._entries: list[PoolEntry] = []
+        self._idle: list[PoolEntry] = []  # pooled and not lent, least recently used first
         self._ids = itertools.count(1)
-        # Counting tokens has an actor of its own, so that it never waits for the session that it is trimming for.
-        self._counter_seat = Seats(1, max(info.max_queue, info.max_sessions))
-        self._counter: Actor | None = None
-        self._pid, self._closed = os.getpid(), False
+        # Tokenizing has an actor of its own, so that it never waits for the session that it is trimming for.
+        self._tokenizing_admission = Admission(1, max(info.max_queue, info.max_sessions))
+        self._tokenizing_actor: Actor | None = None
+        self._host_pid = os.getpid()
+        self._closed = False
 
     def check_usable(self) -> None:
-        if os.getpid() != self._pid:
+        """Raise `PrismError` if the supervisor has been closed, or if this process is a fork of its host."""
+        if os.getpid() != self._host_pid:
             raise PrismError("this supervisor belongs to the process that this one was forked from; start another")
         if self._closed:
             raise PrismError("the supervisor is closed")
@@ -59,123 +80,136 @@ class Pool:
     def request(
         self, prompt: Prompt, options: CallConfig, random_state: tuple[int, int], *, borrowed: bool, streamed: bool
     ) -> Generate:
+        """The message for a call. Once a call has had a constraint, new actors are prepared for constraints."""
         self._spawner.expects_constraints |= options.is_constrained
-        return Generate(prompt, options, random_state, borrowed, streamed or options.logprobs is not None)
+        sends_events = streamed or options.logprobs is not None  # log-probabilities travel in events
+        return Generate(prompt, options, random_state, borrowed, sends_events)
 
-    def _discard(self, place: Place) -> None:
-        place.actor.close()
-        self._places.remove(place)
-        log().debug("session_closed", session=place.id)
+    def _discard(self, entry: PoolEntry) -> None:
+        entry.actor.close()
+        self._entries.remove(entry)
+        log().debug("session_closed", session=entry.id)
 
-    async def _new_place(self, *, pooled: bool, salt: str | None = None) -> Place:
-        while self._idle and len(self._idle) > min(IDLE_SESSIONS, self._seats.count - self._seats.taken):
+    async def _new_entry(self, *, pooled: bool, salt: str | None = None) -> PoolEntry:
+        while self._idle and len(self._idle) > min(IDLE_SESSIONS, self._admission.free):
             self._discard(self._idle.pop(0))
         number = next(self._ids)
-        self._places.append(place := Place(number, await self._spawner.take(number), pooled, salt))
-        log().debug("session_opened", session=number, pid=place.actor.pid, pooled=pooled)
-        return place
+        entry = PoolEntry(number, await self._spawner.take(number), pooled, salt)
+        self._entries.append(entry)
+        log().debug("session_opened", session=number, pid=entry.actor.pid, pooled=pooled)
+        return entry
 
-    async def _pooled_place(self, prompt: Prompt, salt: str | None) -> Place:
-        for place in [place for place in self._idle if place.actor.error]:
-            self._idle.remove(place)
-            self._discard(place)
-        candidates = {place: place.worth(prompt) for place in self._idle if place.salt == salt}
-        # One that is still winding up a cancelled call is worth the wait only for its cache.
-        candidates = {place: worth for place, worth in candidates.items() if worth[0] or not place.actor.exchange}
-        if candidates:
-            best = max(candidates, key=lambda place: candidates[place][0])
-            kept, lost = candidates[best]
-            if kept >= lost or len(self._idle) >= min(IDLE_SESSIONS, self._seats.count - self._seats.taken + 1):
+    def _idle_candidates(self, prompt: Prompt, salt: str | None) -> dict[PoolEntry, CacheEstimate]:
+        candidates = {}
+        for entry in self._idle:
+            if entry.salt == salt:
+                estimate = entry.estimate(prompt)
+                # One that is still ending a cancelled call is worth the wait only for its cache.
+                if estimate.reused or not entry.actor.exchange:
+                    candidates[entry] = estimate
+        return candidates
+
+    async def _pooled_entry(self, prompt: Prompt, salt: str | None) -> PoolEntry:
+        for entry in [entry for entry in self._idle if entry.actor.error]:
+            self._idle.remove(entry)
+            self._discard(entry)
+        if candidates := self._idle_candidates(prompt, salt):
+            best = max(candidates, key=lambda entry: candidates[entry].reused)
+            is_full = len(self._idle) >= min(IDLE_SESSIONS, self._admission.free + 1)
+            if is_full or candidates[best].reused >= candidates[best].overwritten:
                 self._idle.remove(best)
                 return best
-        return await self._new_place(pooled=True, salt=salt)
+        return await self._new_entry(pooled=True, salt=salt)
 
     @asynccontextmanager
-    async def _seated(self, seats: Seats, deadline: Deadline) -> AsyncIterator[None]:
-        with deadline.enforced():
-            await seats.take()
-        try:
-            yield
-        finally:
-            seats.give_back()
-
-    @asynccontextmanager
-    async def own(self, deadline: Deadline) -> AsyncIterator[Place]:
-        async with self._seated(self._seats, deadline):
+    async def own(self, deadline: Deadline) -> AsyncIterator[PoolEntry]:
+        """A new session, whose actor ends with the block."""
+        async with self._admission.admitted(deadline):
             with deadline.enforced():
-                place = await self._new_place(pooled=False)
+                entry = await self._new_entry(pooled=False)
             try:
-                yield place
+                yield entry
             finally:
-                if os.getpid() == self._pid:
-                    self._discard(place)
-            await place.actor.changed.until(lambda: place.actor.released)
+                if os.getpid() == self._host_pid:
+                    self._discard(entry)
+            await entry.actor.changed.until(lambda: entry.actor.released)
 
-    async def renew(self, place: Place) -> None:
+    async def renew(self, entry: PoolEntry) -> None:
         """Give a session a fresh actor. If there is none to be had, it keeps the old one."""
-        fresh = await self._spawner.take(place.id)
-        old, place.actor = place.actor, fresh
+        fresh = await self._spawner.take(entry.id)
+        old = entry.actor
+        entry.actor = fresh
         old.close()
-        self._spawner.memory.settle(old, 0)
-        if place not in self._places:  # it was closed meanwhile
+        self._spawner.memory.release(old, keep=0)
+        if entry not in self._entries:  # it was closed meanwhile
             fresh.close()
 
     @asynccontextmanager
-    async def borrow(self, prompt: Prompt, salt: str | None, deadline: Deadline) -> AsyncIterator[Place]:
-        async with self._seated(self._seats, deadline):
+    async def borrow(self, prompt: Prompt, salt: str | None, deadline: Deadline) -> AsyncIterator[PoolEntry]:
+        """A pooled session for one call. If possible, it is one whose KV cache holds the start of `prompt`."""
+        async with self._admission.admitted(deadline):
             with deadline.enforced():
-                place = await self._pooled_place(prompt, salt)
+                entry = await self._pooled_entry(prompt, salt)
             try:
                 with deadline.enforced():
-                    await place.actor.changed.until(lambda: place.actor.exchange is None)
-                    if place.actor.error:  # the last borrower's fault is not this one's
-                        await self.renew(place)
-                place.prompt = prompt
-                yield place
+                    await entry.actor.changed.until(lambda: entry.actor.exchange is None)
+                    if entry.actor.error:  # the last borrower's fault is not this one's
+                        await self.renew(entry)
+                entry.prompt = prompt
+                yield entry
             finally:
-                self._idle.append(place)
+                self._idle.append(entry)
 
     @asynccontextmanager
-    async def counter(self, deadline: Deadline) -> AsyncIterator[Actor]:
-        async with self._seated(self._counter_seat, deadline):
-            if self._counter is None or self._counter.error or self._counter.exchange:
-                if self._counter:
-                    self._counter.close()
+    async def tokenizing_actor(self, deadline: Deadline) -> AsyncIterator[Actor]:
+        """The actor that tokenizes, for one request."""
+        async with self._tokenizing_admission.admitted(deadline):
+            actor = self._tokenizing_actor
+            if actor is None or actor.error or actor.exchange:
+                if actor:
+                    actor.close()
                 with deadline.enforced():
-                    self._counter = await self._spawner.take(0)
-            yield self._counter
+                    actor = await self._spawner.take(0)
+                self._tokenizing_actor = actor
+            yield actor
 
-    def _status(self, place: Place) -> SessionStatus:
-        actor, memory = place.actor, self._spawner.memory
-        fault = actor.error if isinstance(actor.error, SessionFault) else None
-        busy = "waiting" if actor in memory.wanted else "running"
-        state = (
-            "faulted" if fault else "idle" if not actor.exchange else "cancelling" if actor.exchange.cancelled else busy
-        )
+    def _state(self, actor: Actor) -> SessionState:
+        if actor.fault:
+            return "faulted"
+        if not actor.exchange:
+            return "idle"
+        if actor.exchange.cancelled:
+            return "cancelling"
+        return "waiting" if actor in self._spawner.memory.wanted else "running"
+
+    def _status(self, entry: PoolEntry) -> SessionStatus:
+        actor = entry.actor
         return SessionStatus(
-            id=place.id,
-            state=state,  # type: ignore[arg-type]
-            pooled=place.pooled,
+            id=entry.id,
+            state=self._state(actor),
+            pooled=entry.pooled,
             pid=actor.pid,
-            tokens=actor.shown(CACHED_TOKENS),
-            generated_tokens=actor.shown(GENERATED_TOKENS),
-            memory=memory.held.get(actor, 0) * self._block_bytes,
-            fault=fault.cause if fault else None,
-            fault_kind=fault.kind if fault else None,
-            cache_salt=place.salt,
+            tokens=actor.counter(CACHED_TOKENS),
+            generated_tokens=actor.counter(GENERATED_TOKENS),
+            memory=self._spawner.memory.held.get(actor, 0) * self._block_bytes,
+            fault=actor.fault.cause if actor.fault else None,
+            fault_kind=actor.fault.kind if actor.fault else None,
+            cache_salt=entry.salt,
         )
 
     def status(self) -> Status:
-        sessions = [self._status(place) for place in self._places if not (place in self._idle and place.actor.error)]
+        """Every session, except idle pooled ones that have failed and are about to be replaced."""
+        sessions = [self._status(entry) for entry in self._entries if not (entry.actor.error and entry in self._idle)]
         return Status(
             sessions=sessions,
-            queued=len(self._seats.queue),
+            queued=self._admission.queued,
             memory_used=self.info.weight_bytes + sum(session.memory for session in sessions),
             loader_pid=self._spawner.loader_pid,
             problem=self._spawner.problem,
         )
 
     def close(self) -> None:
+        """Refuse new callers, and fail those that are waiting."""
         self._closed = True
-        self._seats.close()
-        self._counter_seat.close()
+        self._admission.close()
+        self._tokenizing_admission.close()

@@ -28,7 +28,7 @@ os.register_at_fork(after_in_child=_drop_lifelines)
 
 
 class Child:
-    """It leads a session of its own, where the terminal's Ctrl-C does not reach.
+    """A module of `prism.actors.child`, run in a process session of its own, which the terminal's Ctrl-C misses.
 
     Nothing is ever written to its lifeline. When that pipe closes, as it does however the host ends, the operating
     system kills the child's whole process group.
@@ -38,17 +38,17 @@ class Child:
         self, name: str, environment: Mapping[str, str], background: Background, shared: Sequence[int] = ()
     ) -> None:
         self.name = name
-        with ExitStack() as theirs, ExitStack() as mine:
-            near, far = socket.socketpair()
-            mine.enter_context(near)
-            theirs.enter_context(far)
+        with ExitStack() as child_ends, ExitStack() as host_ends:
+            host_end, child_end = socket.socketpair()
+            host_ends.enter_context(host_end)
+            child_ends.enter_context(child_end)
             lifeline, self._lifeline = os.pipe()
-            theirs.callback(os.close, lifeline)
-            mine.callback(os.close, self._lifeline)
-            words, mouth = os.pipe()
-            theirs.callback(os.close, mouth)
-            mine.callback(os.close, words)
-            passed = [far.fileno(), lifeline, *shared]
+            child_ends.callback(os.close, lifeline)
+            host_ends.callback(os.close, self._lifeline)
+            stderr_read, stderr_write = os.pipe()
+            child_ends.callback(os.close, stderr_write)
+            host_ends.callback(os.close, stderr_read)
+            passed = [child_end.fileno(), lifeline, *shared]
             self._process = subprocess.Popen(
                 [
                     sys.executable,
@@ -59,19 +59,20 @@ class Child:
                 ],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                stderr=mouth,
+                stderr=stderr_write,
                 env=environment,
                 pass_fds=passed,
                 start_new_session=True,
             )
-            mine.pop_all()
+            host_ends.pop_all()
         _lifelines.add(self._lifeline)
         self.pid = self._process.pid
-        self.channel: Channel[FromChild] = Channel(near, FromChild)
-        self._stderr = StderrTail(words, background)
+        self.channel: Channel[FromChild] = Channel(host_end, FromChild)
+        self._stderr = StderrTail(stderr_read, background)
 
-    async def exited(self, patience: float) -> None:
-        with anyio.move_on_after(patience):
+    async def exited(self, timeout: float) -> None:
+        """Wait for it to exit, for at most `timeout` seconds."""
+        with anyio.move_on_after(timeout):
             while self._process.poll() is None:
                 await anyio.sleep(0.002)
 
@@ -81,14 +82,15 @@ class Child:
         with anyio.CancelScope(shield=True):
             await self.exited(5)
 
-    async def death(self) -> ModelError:
+    async def exit_error(self) -> ModelError:
         """The error for a child that has stopped answering."""
         await self.exited(0.2)
         await self.stop()
         last_line = self._stderr.close().rpartition("\n")[2]
-        return ModelError(f"the {self.name} {describe_exit(self._process.returncode)}{last_line and ': '}{last_line}")
+        ending = f"the {self.name} {describe_exit(self._process.returncode)}"
+        return ModelError(f"{ending}: {last_line}" if last_line else ending)
 
-    def hang_up(self) -> None:
+    def ask_to_exit(self) -> None:
         """Ask it to reap its children and exit."""
         self.channel.close()
         self._process.send_signal(signal.SIGCONT)
@@ -96,7 +98,7 @@ class Child:
     def close(self) -> None:
         """Leave nothing of it or its children. This does not yield, so no cancellation can interrupt it."""
         if self._lifeline in _lifelines:
-            self.hang_up()
+            self.ask_to_exit()
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(0.5)
             _lifelines.remove(self._lifeline)

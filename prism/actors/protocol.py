@@ -29,7 +29,7 @@ T = TypeVar("T")
 MAX_REQUEST_BYTES = 8 << 20
 MAX_FRAME_BYTES = 64 << 20
 
-# The page that an actor shares with the host is 64-bit words. The last two are only ever shown.
+# The page that an actor shares with the host is 64-bit words. The last two are only for `Supervisor.status`.
 CANCELLED_CALL, PROGRESS, CACHED_TOKENS, GENERATED_TOKENS = range(4)
 PAGE_BYTES = 32
 
@@ -39,22 +39,26 @@ SLOTS = 2 * MAX_SESSIONS
 TABLE_BYTES = 8 * (MAX_THREADS + 3 * SLOTS + 2)
 
 
-class _Message(msgspec.Struct, frozen=True, tag=True):
+class _Tagged(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class Fetch(_Message, frozen=True):
+class Fetch(_Tagged, frozen=True):
+    """Find, download or convert a model."""
+
     model: str
     cache_dir: str | None
     quant: Quant | None
     runnable: bool = True  # refuse an unsupported architecture before downloading its weights
 
 
-class Fetched(_Message, frozen=True):
+class Fetched(_Tagged, frozen=True):
+    """Where the model's GGUF file is."""
+
     path: str
 
 
-class Load(_Message, frozen=True):
+class Load(_Tagged, frozen=True):
     """What to load, and how. For a restart, `config` holds what the first load resolved."""
 
     model: str
@@ -64,38 +68,46 @@ class Load(_Message, frozen=True):
     fingerprint: str | None = None
 
 
-class Loaded(_Message, frozen=True):
+class Loaded(_Tagged, frozen=True):
+    """The model is ready, and actors can be forked."""
+
     info: Info
     block_bytes: int
     blocks: int  # of cache that the budget has room for
 
 
-class Fork(_Message, frozen=True):
-    """With it come the actor's socket, its stderr and its page."""
+class Fork(_Tagged, frozen=True):
+    """Start an actor. With this message come the actor's socket, its stderr and its page."""
 
     slot: int
     constraints: bool  # calls have used them, so the loader should make them ready for all its actors
 
 
-class Forked(_Message, frozen=True):
-    pid: int
-
-
-class Reap(_Message, frozen=True):
-    """The loader reaps only when asked, so a pid that the host knows cannot pass to another process."""
+class Forked(_Tagged, frozen=True):
+    """The new actor's process."""
 
     pid: int
 
 
-class Reaped(_Message, frozen=True):
+class Reap(_Tagged, frozen=True):
+    """Kill and reap an actor. The loader reaps only when asked, so that no pid is reused while the host holds it."""
+
+    pid: int
+
+
+class Reaped(_Tagged, frozen=True):
+    """How the actor ended."""
+
     code: int  # as subprocess gives it
 
 
-class Started(_Message, frozen=True):
-    pass
+class Started(_Tagged, frozen=True):
+    """The actor is ready for requests."""
 
 
-class Generate(_Message, frozen=True):
+class Generate(_Tagged, frozen=True):
+    """Write a reply."""
+
     prompt: Prompt
     options: CallConfig
     random_state: tuple[int, int]
@@ -104,54 +116,66 @@ class Generate(_Message, frozen=True):
     blocks: int = 0  # of cache that the actor may hold already
 
 
-class Tokenize(_Message, frozen=True):
+class Tokenize(_Tagged, frozen=True):
+    """Turn a prompt into tokens, or tokens into text."""
+
     prompt: Prompt
     result: Literal["ids", "count", "text"]  # a count takes in the opening token, which `Generate` adds to a text
 
 
-class Grant(_Message, frozen=True):
+class Grant(_Tagged, frozen=True):
+    """The actor may hold this many blocks of KV cache in all."""
+
     blocks: int
 
 
-class Evict(_Message, frozen=True):
+class Evict(_Tagged, frozen=True):
     """Drop the cache and every grant."""
 
 
-class Wake(_Message, frozen=True):
-    """Look at the page."""
+class Wake(_Tagged, frozen=True):
+    """Makes an actor that is waiting look at the cancel flag."""
 
 
-class Accepted(_Message, frozen=True):
+class Accepted(_Tagged, frozen=True):
     """The prompt and the options have passed every check."""
 
 
-class Delta(_Message, frozen=True):
+class Delta(_Tagged, frozen=True):
+    """One event of a streamed reply, with the counts of tokens so far."""
+
     event: Event
     prompt_tokens: Count
     tokens: Count
 
 
-class Need(_Message, frozen=True):
+class Need(_Tagged, frozen=True):
+    """The actor waits for a `Grant`."""
+
     blocks: Positive  # in all
 
 
-class Finished(_Message, frozen=True):
+class Finished(_Tagged, frozen=True):
+    """The whole reply."""
+
     reply: Reply
     blocks: Count  # of cache that the actor still holds
     problem: str | None = None  # why the reply does not fit its schema
 
 
-class Tokens(_Message, frozen=True):
+class Tokens(_Tagged, frozen=True):
+    """The answer to `Tokenize`."""
+
     count: Count
     packed: bytes  # as int32, which the host can unpack without stalling its loop
     text: str = ""
 
 
-class Cancelled(_Message, frozen=True):
-    pass
+class Cancelled(_Tagged, frozen=True):
+    """The actor saw the cancel flag before it had accepted the request."""
 
 
-class Failed(_Message, frozen=True):
+class Failed(_Tagged, frozen=True):
     """An error on its way from a child to the host."""
 
     class_name: str
@@ -200,6 +224,7 @@ class ProtocolError(Exception):
 
 
 def frame(message: msgspec.Struct) -> bytes:
+    """A message's bytes, after their length."""
     body = msgspec.msgpack.encode(message)
     return _LENGTH.pack(len(body)) + body
 
@@ -223,6 +248,7 @@ class Frames(Generic[T]):
         self.buffer = bytearray()
 
     def pop(self) -> T | None:
+        """Take the first whole message from `buffer`, if there is one. Raises `ProtocolError`."""
         if len(self.buffer) < _LENGTH.size:
             return None
         end = _LENGTH.size + _LENGTH.unpack_from(self.buffer)[0]

@@ -6,10 +6,10 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, context
 from typing import Unpack
 
 from prism.actors.log import log
-from prism.actors.pool import Place, Pool
+from prism.actors.pool import Pool, PoolEntry
 from prism.actors.stream import Stream, streaming
 from prism.actors.tasks import Deadline
-from prism.errors import PrismError, RejectedInput, SessionBusy, SessionFault
+from prism.errors import RejectedInput, SessionBusy
 from prism.messages import ChatMessage, Message, Turn, as_messages
 from prism.options.calls import CallOptions, call_config
 from prism.prompts import Prompt, chat_prompt, raw_prompt
@@ -17,6 +17,7 @@ from prism.replies import Reply, message_of
 
 
 def fresh_seed(chosen: int | None) -> int:
+    """The seed that the caller chose, or a random one."""
     return secrets.randbits(64) if chosen is None else chosen
 
 
@@ -27,26 +28,31 @@ class Session:
     raise `SessionFault` and leave it latched.
     """
 
-    def __init__(self, pool: Pool, place: Place, history: list[ChatMessage], seed: int | None) -> None:
-        self._pool, self._place, self._history, self._chosen_seed = pool, place, history, seed
+    def __init__(self, pool: Pool, entry: PoolEntry, history: list[ChatMessage], seed: int | None) -> None:
+        self._pool = pool
+        self._entry = entry
+        self._history = history
+        self._chosen_seed = seed
         self._opening = [message for message in history[:1] if message.is_system]
-        self._seed, self._calls = fresh_seed(seed), 0
+        self._seed = fresh_seed(seed)
+        self._calls = 0  # that have drawn on the seed
         self._caller: object | None = None
 
     @property
     def id(self) -> int:
         """The number that log events and `Supervisor.status()` give this session."""
-        return self._place.id
+        return self._entry.id
 
     @property
     def pid(self) -> int:
-        return self._place.actor.pid
+        """The process of its actor. A reset changes it."""
+        return self._entry.actor.pid
 
     @property
     def fault(self) -> str | None:
         """What set the latch, or None."""
-        error = self._place.actor.error
-        return error.cause if isinstance(error, SessionFault) else None
+        fault = self._entry.actor.fault
+        return fault.cause if fault else None
 
     @property
     def history(self) -> list[Message]:
@@ -79,16 +85,18 @@ class Session:
         If no actor can be started, this raises and changes nothing.
         """
         with self._exclusive():
-            await self._pool.renew(self._place)
+            await self._pool.renew(self._entry)
             if not keep_history:
-                self._history, self._seed, self._calls = list(self._opening), fresh_seed(self._chosen_seed), 0
+                self._history = list(self._opening)
+                self._seed = fresh_seed(self._chosen_seed)
+                self._calls = 0
             log().info("session_reset", session=self.id, pid=self.pid, keep_history=keep_history)
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
         self._pool.check_usable()
-        if type(self._place.actor.error) is PrismError:
-            raise self._place.actor.failure()
+        if self._entry.actor.error and not self._entry.actor.fault:  # it is closed, which no reset can change
+            raise self._entry.actor.failure()
         if self._caller is not None:
             raise SessionBusy("the session is already running a call; wait for it, or open another session")
         self._caller = caller = object()
@@ -118,10 +126,11 @@ class Session:
             def commit(reply: Reply) -> None:
                 if prompt.messages:
                     self._history = prompt.followed_by(message_of(reply)).messages
-                self._calls += options.seed is None
+                if options.seed is None:
+                    self._calls += 1
                 self._caller = None
 
             request = self._pool.request(prompt, options, random_state, borrowed=False, streamed=streamed)
             deadline = Deadline(options.timeout)
-            async with streaming(self._place.actor, request, deadline, commit, given.get("schema")) as stream:
+            async with streaming(self._entry.actor, request, deadline, commit, given.get("schema")) as stream:
                 yield stream

@@ -10,44 +10,53 @@ import anyio
 import msgspec
 
 from prism.actors import protocol
-from prism.actors.actor import Actor, Surroundings
+from prism.actors.actor import Actor, ActorLinks, ActorServices
 from prism.actors.links import shared_file
-from prism.actors.loader_handle import Loader, fetch
+from prism.actors.loader_handle import LoaderHandle, fetch
 from prism.actors.log import log
 from prism.actors.memory import MemoryBudget
 from prism.actors.protocol import Fetch, Load, Loaded
-from prism.actors.tasks import Background, Signal
+from prism.actors.tasks import Background, Notifier
 from prism.errors import ModelError, Overloaded, PrismError
 from prism.status import ProgressCallback
 
 SPARES = 2
 _START_SECONDS = 60.0
 _RESTART_DELAYS = (0.0, 0.5, 1.0, 2.0, 4.0, 8.0)
-_FORGIVEN_AFTER = 60.0
+_BACKOFF_RESET_SECONDS = 60.0
 _RETRY_SECONDS = 2.0
 
 
 class Spawner:
+    """Starts and ends every process of one supervisor."""
+
     def __init__(self, request: Load, background: Background) -> None:
-        self._request, self._background = request, background
+        self._request = request
+        self._background = background
         self._table = shared_file(protocol.TABLE_BYTES)
-        self._loaders: list[Loader] = []  # the latest, and dead ones whose actors live on
+        self._loaders: list[LoaderHandle] = []  # the latest, and dead ones whose actors live on
         self._actors: dict[Actor, int] = {}  # with their slots in the table
         self._spares: deque[Actor] = deque()
-        self._filling = self._retrying = self._closed = False
+        self._filling = False
+        self._retrying = False
+        self._closed = False
         self._failure: PrismError | None = None
-        self._changed = Signal()
+        self._changed = Notifier()
         self.problem: str | None = None  # why the last try to start an actor failed
         self.expects_constraints = False
-        self._restarts, self._restarted_at = 0, 0.0
+        self._restarts = 0
+        self._restarted_at = 0.0
 
     @property
     def loader_pid(self) -> int | None:
+        """The running loader's process, or None while it is being restarted."""
         return next((loader.child.pid for loader in self._loaders if loader.alive), None)
 
     async def open(self, progress: ProgressCallback | None) -> Loaded:
+        """Fetch and load the model, and wait for a first actor. Raises `ModelError` or `RejectedInput`."""
         try:
-            model, config = self._request.model, self._request.config
+            model = self._request.model
+            config = self._request.config
             path = await fetch(Fetch(model, config.cache_dir, config.quant), self._background, progress)
             other_path = ""
             if other := config.draft or config.mtp_from:
@@ -61,12 +70,13 @@ class Spawner:
         resolved = {name: getattr(info, name) for name in ("threads", "context", "memory", "device")}
         self._request = Load(model, msgspec.structs.replace(config, **resolved), path, other_path, info.fingerprint)
         self.memory = MemoryBudget(loaded.blocks, info.max_queue)
-        self._around = Surroundings(self._background, self.memory, info.hang_timeout, info.context)
+        self._services = ActorServices(self._background, self.memory, info.hang_timeout, info.context)
         await self._spare_ready()
         return loaded
 
     async def _start_loader(self) -> Loaded:
-        self._loaders.append(loader := Loader(self._table, self._background))
+        loader = LoaderHandle(self._table, self._background)
+        self._loaders.append(loader)
         try:
             loaded = await loader.load(self._request)
         except BaseException:
@@ -81,9 +91,10 @@ class Spawner:
         self._refill()
 
     async def _restart(self) -> None:
-        if anyio.current_time() > self._restarted_at + _FORGIVEN_AFTER:
+        if anyio.current_time() > self._restarted_at + _BACKOFF_RESET_SECONDS:
             self._restarts = 0
-        await anyio.sleep_until(self._restarted_at + _RESTART_DELAYS[min(self._restarts, len(_RESTART_DELAYS) - 1)])
+        delay = _RESTART_DELAYS[min(self._restarts, len(_RESTART_DELAYS) - 1)]
+        await anyio.sleep_until(self._restarted_at + delay)
         self._restarts += 1
         try:
             if not self._closed:
@@ -91,9 +102,10 @@ class Spawner:
                 log().warning("loader_restarted", pid=self.loader_pid)
         finally:
             self._restarted_at = anyio.current_time()
-            self._sweep()
+            self._close_unused_loaders()
 
-    def _sweep(self) -> None:
+    def _close_unused_loaders(self) -> None:
+        """Close the dead loaders that have no actor left."""
         for loader in self._loaders[:-1]:
             if not any(actor.loader is loader for actor in self._actors):
                 self._loaders.remove(loader)
@@ -101,24 +113,27 @@ class Spawner:
 
     def _forget(self, actor: Actor) -> None:
         del self._actors[actor]
-        self._sweep()
+        self._close_unused_loaders()
 
-    async def _fork(self, loader: Loader) -> Actor | None:
+    async def _fork(self, loader: LoaderHandle) -> Actor | None:
         slot = min(set(range(1, len(self._actors) + 2)) - set(self._actors.values()))
-        with ExitStack() as theirs, ExitStack() as mine:
-            near, far = socket.socketpair()
-            mine.enter_context(near)
-            theirs.enter_context(far)
-            words, mouth = os.pipe()
-            mine.callback(os.close, words)
-            theirs.callback(os.close, mouth)
-            theirs.callback(os.close, page := shared_file(protocol.PAGE_BYTES))
-            mapped = mine.enter_context(mmap.mmap(page, protocol.PAGE_BYTES))
-            pid = await loader.fork(protocol.Fork(slot, self.expects_constraints), [far.fileno(), mouth, page])
+        with ExitStack() as child_ends, ExitStack() as host_ends:
+            host_end, child_end = socket.socketpair()
+            host_ends.enter_context(host_end)
+            child_ends.enter_context(child_end)
+            stderr_read, stderr_write = os.pipe()
+            host_ends.callback(os.close, stderr_read)
+            child_ends.callback(os.close, stderr_write)
+            page = shared_file(protocol.PAGE_BYTES)
+            child_ends.callback(os.close, page)
+            mapped = host_ends.enter_context(mmap.mmap(page, protocol.PAGE_BYTES))
+            pid = await loader.fork(
+                protocol.Fork(slot, self.expects_constraints), [child_end.fileno(), stderr_write, page]
+            )
             if pid is None or self._closed:
                 return None
-            mine.pop_all()
-        actor = Actor(pid, loader, (near, words, mapped), self._around, self._forget)
+            host_ends.pop_all()
+        actor = Actor(pid, loader, ActorLinks(host_end, stderr_read, mapped), self._services, self._forget)
         self._actors[actor] = slot
         await actor.changed.until_or_after(
             lambda: actor.released or (actor.started and not actor.error), _START_SECONDS
@@ -129,11 +144,14 @@ class Spawner:
         raise ModelError(f"no actor could be started: {actor.error}")
 
     async def _fill(self) -> None:
+        """Keep `SPARES` actors ready, with a new loader if need be."""
         try:
             while not self._closed and sum(not spare.error for spare in self._spares) < SPARES:
                 if not self._loaders[-1].alive:
                     await self._restart()
-                elif (actor := await self._fork(self._loaders[-1])) and actor.loader.alive:
+                    continue
+                actor = await self._fork(self._loaders[-1])
+                if actor and actor.loader.alive:
                     self._spares.append(actor)
                     self.problem = None
                     self._changed.notify()
@@ -142,9 +160,10 @@ class Spawner:
         except (PrismError, OSError) as error:
             if not self._closed:
                 log().error("actor_not_started", kind=type(error).__name__)
-            self._failure = (
-                error if isinstance(error, PrismError) else Overloaded(f"no actor could be started: {error}")
-            )
+            if isinstance(error, PrismError):
+                self._failure = error
+            else:
+                self._failure = Overloaded(f"no actor could be started: {error}")
             self.problem = str(self._failure)
             self._background.start(self._try_again)
         finally:
@@ -161,7 +180,8 @@ class Spawner:
 
     def _refill(self) -> None:
         if not self._filling and not self._closed:
-            self._filling, self._failure = True, None
+            self._filling = True
+            self._failure = None
             self._background.start(self._fill)
 
     async def _spare_ready(self) -> None:
@@ -177,6 +197,7 @@ class Spawner:
                 raise type(self._failure)(*self._failure.args)
 
     async def take(self, session: int) -> Actor:
+        """A fresh actor for the session with this id."""
         await self._spare_ready()
         actor = self._spares.popleft()
         actor.session = session
@@ -184,6 +205,7 @@ class Spawner:
         return actor
 
     async def close(self) -> None:
+        """End every process, and wait until they have been reaped."""
         self._closed = True
         self._changed.notify()
         try:
@@ -192,7 +214,7 @@ class Spawner:
                 actor.release()
             with anyio.CancelScope(shield=True):
                 for loader in list(self._loaders):
-                    await loader.dismiss()
+                    await loader.shut_down()
         finally:
             for loader in self._loaders:
                 loader.child.close()

@@ -17,7 +17,7 @@ from prism.replies import Event, Reply, Token, joined
 
 @asynccontextmanager
 async def exchanging(actor: Actor, request: Request, deadline: Deadline) -> AsyncIterator[Exchange]:
-    """However the block ends, the actor's work ends with it."""
+    """Send a request to an actor. However the block ends, the actor's work ends with it."""
     exchange = await actor.begin(request, deadline)
     try:
         yield exchange
@@ -25,7 +25,7 @@ async def exchanging(actor: Actor, request: Request, deadline: Deadline) -> Asyn
         actor.cancel(exchange)
 
 
-async def next_news(actor: Actor, exchange: Exchange) -> Outcome | None:
+async def wait_for_message(actor: Actor, exchange: Exchange) -> Outcome | None:
     """Wait for an event, which gives None, or else for the outcome."""
     try:
         with exchange.deadline.enforced():
@@ -51,12 +51,19 @@ class Stream:
     """The events of one reply. The turn commits when they have been read to the end, or after `stop()`."""
 
     def __init__(self, actor: Actor, exchange: Exchange, commit: Callable[[Reply], None], schema: Any) -> None:
-        self._actor, self._exchange, self._commit, self._schema = actor, exchange, commit, schema
-        self._said: list[Event] = []
-        self.prompt_tokens = self.generated_tokens = 0  # as of the last event read
+        self._actor = actor
+        self._exchange = exchange
+        self._commit = commit
+        self._schema = schema
+        self._events: list[Event] = []
+        self.prompt_tokens = 0
+        """The length of the prompt, once an event has been read."""
+        self.generated_tokens = 0
+        """The tokens of the reply, up to the last event that was read."""
         self._first_event_secs = 0.0
         self._reply: Reply | None = None
         self.closed = False
+        """Whether the stream has ended or has been left."""
 
     @property
     def reply(self) -> Reply:
@@ -66,7 +73,7 @@ class Stream:
         return self._reply
 
     def stop(self) -> None:
-        """End the reply after the events read so far, and keep them. The finish reason is `cancelled`."""
+        """End the reply after the events read so child_end, and keep them. The finish reason is `cancelled`."""
         if not self.closed:
             self._actor.stop(self._exchange)
 
@@ -77,11 +84,12 @@ class Stream:
         if self.closed:
             raise StopAsyncIteration
         exchange = self._exchange
-        if (outcome := await next_news(self._actor, exchange)) is None:
+        if (outcome := await wait_for_message(self._actor, exchange)) is None:
             delta = exchange.events.popleft()
             exchange.changed.notify()
-            self._said.append(delta.event)
-            self.prompt_tokens, self.generated_tokens = delta.prompt_tokens, delta.tokens
+            self._events.append(delta.event)
+            self.prompt_tokens = delta.prompt_tokens
+            self.generated_tokens = delta.tokens
             self._first_event_secs = self._first_event_secs or exchange.deadline.elapsed
             return delta.event
         if not isinstance(outcome, Finished):
@@ -100,26 +108,30 @@ class Stream:
             raise InvalidReply(f"the reply follows the schema, but is not a valid value: {error}") from None
 
     def _finish(self, reply: Reply) -> None:
-        queued, stats = self._exchange.queue_secs, reply.stats
+        queued = self._exchange.queue_secs
+        stats = reply.stats
         first_token = self._first_event_secs or max(queued, self._exchange.deadline.elapsed - stats.decode_secs)
         stats = msgspec.structs.replace(stats, queue_secs=queued, first_token_secs=first_token)
         if self._exchange.stopping:  # the actor may have run ahead of the reader
-            said = self.generated_tokens
+            tokens_read = self.generated_tokens
             stats = msgspec.structs.replace(
                 stats,
-                generated_tokens=said,
-                reasoning_tokens=min(said, stats.reasoning_tokens),
-                context_tokens=stats.prompt_tokens + said,
+                generated_tokens=tokens_read,
+                reasoning_tokens=min(tokens_read, stats.reasoning_tokens),
+                context_tokens=stats.prompt_tokens + tokens_read,
             )
-            reply = joined(self._said, reply.token_ids[:said], "cancelled", stats)
-        self.prompt_tokens, self.generated_tokens, self.closed = stats.prompt_tokens, stats.generated_tokens, True
-        logprobs = [event for event in self._said if isinstance(event, Token) and event.logprob is not None]
+            reply = joined(self._events, reply.token_ids[:tokens_read], "cancelled", stats)
+        self.prompt_tokens = stats.prompt_tokens
+        self.generated_tokens = stats.generated_tokens
+        self.closed = True
+        logprobs = [event for event in self._events if isinstance(event, Token) and event.logprob is not None]
         self._reply = msgspec.structs.replace(reply, stats=stats, parsed=self._parsed(reply), logprobs=logprobs)
         self._commit(self._reply)
         counts = {name: getattr(stats, name) for name in ("prompt_tokens", "cached_tokens", "generated_tokens")}
         log().info("call_finished", session=self._actor.session, finish_reason=reply.finish_reason, **counts)
 
     async def drain(self) -> Reply:
+        """Read the rest of the events, and give the whole reply."""
         async for _ in self:
             pass
         return self.reply
@@ -129,6 +141,7 @@ class Stream:
 async def streaming(
     actor: Actor, request: Generate, deadline: Deadline, commit: Callable[[Reply], None], schema: Any
 ) -> AsyncIterator[Stream]:
+    """Start a call. `commit` gets its reply if it succeeds, and `schema` is what `Reply.parsed` is decoded as."""
     async with exchanging(actor, request, deadline) as exchange:
         stream = Stream(actor, exchange, commit, schema)
         try:

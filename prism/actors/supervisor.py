@@ -14,7 +14,7 @@ from prism.actors.pool import Pool
 from prism.actors.protocol import Load, Tokenize, Tokens
 from prism.actors.session import Session, fresh_seed
 from prism.actors.spawner import Spawner
-from prism.actors.stream import Stream, exchanging, next_news, streaming
+from prism.actors.stream import Stream, exchanging, streaming, wait_for_message
 from prism.actors.tasks import Background, Deadline
 from prism.errors import PrismError, RejectedInput
 from prism.messages import Turn, as_messages, with_system
@@ -33,13 +33,13 @@ from prism.unicode import well_formed
 _IDS_AT_ONCE = 1 << 15
 
 
-def _text(name: str, value: object) -> None:
+def _check_text(name: str, value: object) -> None:
     if not isinstance(value, str | None):
         raise RejectedInput(f"{name} must be text, not a {type(value).__name__}")
 
 
 class Supervisor:
-    """Use it with `async with`, which loads the model, and on the way out reaps every process.
+    """Runs one model for many sessions. `async with` loads the model, and on the way out reaps every process.
 
     `model` is a `.gguf` file, a checkpoint folder or `org/name[@REVISION][:QUANT]` on the Hugging Face hub.
     `progress` is called as a download or a conversion goes on. `SupervisorOptions` explains the other keywords.
@@ -94,6 +94,7 @@ class Supervisor:
 
     @property
     def info(self) -> Info:
+        """The model's facts, and every default as it was resolved."""
         return self._pool.info
 
     def status(self) -> Status:
@@ -114,16 +115,21 @@ class Supervisor:
         history: Iterable[Mapping[str, Any]] = (),
         timeout: float | None = None,
     ) -> AsyncIterator[Session]:
-        """A conversation with a process of its own. With all sessions in use this waits, for at most `timeout`."""
-        _text("system", system)
+        """A conversation with a process of its own, which ends with the block.
+
+        `system` replaces the supervisor's system prompt, `seed` makes the replies repeatable, and `history` is an
+        earlier `Session.history` to go on from. With all sessions in use this waits, for at most `timeout` seconds.
+        Raises `RejectedInput`, `Overloaded` or `DeadlineExceeded`.
+        """
+        _check_text("system", system)
         if isinstance(history, str | Mapping):
             raise RejectedInput("history must be a list of messages")
         messages = with_system(self._config.system if system is None else system, as_messages(history or ()))
         if system and messages[0].text != well_formed(system):
             raise RejectedInput("the history has a system message that differs from `system`; give only one")
         seed = None if seed is None else check_seed(seed)
-        async with self._pool.own(self._deadline(timeout)) as place:
-            yield Session(self._pool, place, messages, seed)
+        async with self._pool.own(self._deadline(timeout)) as entry:
+            yield Session(self._pool, entry, messages, seed)
 
     def _conversation(self, messages: Turn) -> Prompt:
         return chat_prompt(with_system(self._config.system, chat_prompt(as_messages(messages)).messages))
@@ -133,21 +139,25 @@ class Supervisor:
         self, prompt: Prompt, salt: str | None, given: CallOptions, *, streamed: bool
     ) -> AsyncIterator[Stream]:
         self._pool.check_usable()
-        _text("cache_salt", salt)
+        _check_text("cache_salt", salt)
         options = call_config(given, self.info.sampling)
         prompt = options.applied_to(prompt)
         request = self._pool.request(prompt, options, (fresh_seed(options.seed), 0), borrowed=True, streamed=streamed)
         deadline = Deadline(options.timeout)
-        async with self._pool.borrow(prompt, salt, deadline) as place:
+        async with self._pool.borrow(prompt, salt, deadline) as entry:
 
             def commit(reply: Reply) -> None:
-                place.prompt = prompt.followed_by(message_of(reply))
+                entry.prompt = prompt.followed_by(message_of(reply))
 
-            async with streaming(place.actor, request, deadline, commit, given.get("schema")) as stream:
+            async with streaming(entry.actor, request, deadline, commit, given.get("schema")) as stream:
                 yield stream
 
     async def chat(self, messages: Turn, *, cache_salt: str | None = None, **options: Unpack[CallOptions]) -> Reply:
-        """Answer a conversation that the caller keeps, in a borrowed session."""
+        """Answer a conversation that the caller keeps, in a borrowed session.
+
+        A call reuses the KV cache only of earlier calls with the same `cache_salt`. It raises what `Session.send` does,
+        but a fault needs no reset.
+        """
         async with self._pooled(self._conversation(messages), cache_salt, options, streamed=False) as stream:
             return await stream.drain()
 
@@ -172,12 +182,12 @@ class Supervisor:
 
     async def _tokens(self, request: Tokenize, timeout: float | None) -> Tokens:
         deadline = self._deadline(timeout)
-        async with self._pool.counter(deadline) as actor, exchanging(actor, request, deadline) as exchange:
-            outcome = await next_news(actor, exchange)
+        async with self._pool.tokenizing_actor(deadline) as actor, exchanging(actor, request, deadline) as exchange:
+            outcome = await wait_for_message(actor, exchange)
         assert isinstance(outcome, Tokens)
         return outcome
 
-    def _source(self, prompt: Turn, given: PromptOptions) -> Prompt:
+    def _prompt_to_tokenize(self, prompt: Turn, given: PromptOptions) -> Prompt:
         if unknown := given.keys() - PromptOptions.__optional_keys__:
             raise RejectedInput(f"{min(unknown)!r} is not an option that shapes a prompt", min(unknown))
         options = call_config(given, self.info.sampling)
@@ -192,7 +202,7 @@ class Supervisor:
         """
         if not isinstance(prompt, str):
             options.pop("special", None)  # a chat prompt's control tokens are always among its ids
-        request = Tokenize(self._source(prompt, options), "ids")
+        request = Tokenize(self._prompt_to_tokenize(prompt, options), "ids")
         packed = array("i", (await self._tokens(request, timeout)).packed)
         ids: list[int] = []
         for first in range(0, len(packed), _IDS_AT_ONCE):
@@ -204,7 +214,7 @@ class Supervisor:
         self, prompt: Turn, *, timeout: float | None = None, **options: Unpack[PromptOptions]
     ) -> int:
         """The `prompt_tokens` that `complete` would report for a text, or `chat` for messages."""
-        return (await self._tokens(Tokenize(self._source(prompt, options), "count"), timeout)).count
+        return (await self._tokens(Tokenize(self._prompt_to_tokenize(prompt, options), "count"), timeout)).count
 
     async def detokenize(self, ids: Sequence[int], *, timeout: float | None = None) -> str:
         """The text of these ids, with control tokens spelled out."""

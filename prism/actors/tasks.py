@@ -19,18 +19,20 @@ for _library in {"asyncio"} | (sys.modules.keys() & {"trio"}):
 TICK_SECONDS = 0.1
 
 
-class Signal:
+class Notifier:
     """Wakes the tasks that wait for a condition, when it may have come true."""
 
     def __init__(self) -> None:
         self._event: anyio.Event | None = None
 
     def notify(self) -> None:
+        """Make every waiting task test its condition again."""
         if self._event is not None:
             self._event.set()
             self._event = None
 
     async def until(self, condition: Callable[[], object]) -> None:
+        """Wait until `condition` is true."""
         while not condition():
             self._event = self._event or anyio.Event()
             await self._event.wait()
@@ -52,10 +54,11 @@ class Background:
         self._closed = False
 
     async def open(self) -> None:
+        """Let tasks be started."""
         await self._group.__aenter__()
 
     def start(self, work: Callable[[], Awaitable[None]]) -> anyio.CancelScope:
-        """The scope that this gives ends the task."""
+        """Run `work` as a task. Cancelling the scope that this gives ends it."""
         scope = anyio.CancelScope(shield=True)
 
         async def run() -> None:
@@ -71,6 +74,7 @@ class Background:
         return scope
 
     async def close(self) -> None:
+        """Cancel every task, and wait for them to end."""
         self._closed = True
         for scope in self._scopes:
             scope.cancel()
