@@ -126,11 +126,14 @@ class MessageJson(msgspec.Struct, kw_only=True, omit_defaults=True):
             raise RejectedInput(f"message {index} has tool calls or reasoning, but is not the assistant's")
         form: Literal["text", "list", "null"]
         if isinstance(self.content, list) and self.content:
-            parts, form = tuple(self.content), "list"
+            parts = tuple(self.content)
+            form = "list"
         elif isinstance(self.content, str):
-            parts, form = _parts_of(self.content), "text"
+            parts = _parts_of(self.content)
+            form = "text"
         else:  # beside calls, OpenAI's own replies have null content
-            parts, form = (), "null" if self.tool_calls else "text"
+            parts = ()
+            form = "null" if self.tool_calls else "text"
         calls = tuple(self.tool_calls or ())
         return ChatMessage(self.role, parts, self.reasoning_content, calls, self.tool_call_id, self.name, form)
 

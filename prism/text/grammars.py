@@ -34,7 +34,8 @@ def allows_nothing(schema: Any) -> bool:
 
 def branches(schema: Any, root: Schema) -> Iterator[Any]:
     """The alternatives that a schema offers, through references and unions."""
-    pending, seen = [schema], set()
+    pending = [schema]
+    seen = set()
     while pending:
         if id(schema := pending.pop()) in seen:
             continue

@@ -113,10 +113,12 @@ class ReasoningSplitter:
         start = self._start + text if self._start else text.lstrip(BLANKS)
         if not self._start:
             self._blanks.append(text[: len(text) - len(start)])
-        self._start, opener = start, self.markers.opener
+        self._start = start
+        opener = self.markers.opener
         if start != opener and opener.startswith(start) and not last:
             return ""
-        blanks, self._blanks = "".join(self._blanks), []
+        blanks = "".join(self._blanks)
+        self._blanks = []
         self._state = "reasoning" if self._opened or start.startswith(opener) else "content"
         return start.removeprefix(opener) if self._state == "reasoning" else blanks + start
 

@@ -89,7 +89,8 @@ class Scanner:
             found = ""
             for marker in markers:
                 if (start := self._text.find(marker, self._at, end + len(marker) - 1)) >= 0:
-                    found, end = marker, start
+                    found = marker
+                    end = start
             if not found and not self.ended:
                 end = max(self._at, StopStrings.safe_length(self._text, markers))
             if end > self._at:

@@ -7,7 +7,8 @@ class StopStrings:
     """Passes text on, but holds back a tail that could begin a stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held = stops, ""
+        self._stops = stops
+        self._held = ""
         self.found = False
         self.rest = ""  # what followed the stop string
 
@@ -38,5 +39,6 @@ class StopStrings:
 
     def flush(self) -> str:
         """Release what is held back."""
-        text, self._held = self._held, ""
+        text = self._held
+        self._held = ""
         return text

@@ -28,6 +28,7 @@ class UnfinishedMessage(str):
     continues: Part
 
     def __new__(cls, text: str, continues: Part) -> Self:
+        """`continues` is the part of the message that the reply goes on with."""
         prompt = super().__new__(cls, text)
         prompt.continues = continues
         return prompt

@@ -156,7 +156,8 @@ class Tokenizer:
         for index, text in self._of_type([TokenType.USER_DEFINED]):
             is_markup = _CHAT_MARKUP.fullmatch(text) or (text.strip() and text in template)
             (self.marker_ids if is_markup else self._word_ids)[text] = index
-        self.markers, self._words = Markers(self.marker_ids), Markers(self._word_ids)
+        self.markers = Markers(self.marker_ids)
+        self._words = Markers(self._word_ids)
 
     def encode(self, text: str, *, continuing: bool = False, limit: int | None = None) -> list[int]:
         """Plain text: it never gives a marker.
@@ -229,7 +230,8 @@ class Tokenizer:
 
     def piece(self, token: int) -> bytes:
         """A token's share of a text. Control tokens have none, unless they are markup that a reader needs."""
-        text, kind = self.tokens[token], self._types[token]
+        text = self.tokens[token]
+        kind = self._types[token]
         if kind == TokenType.UNUSED or (kind in _CONTROL and not _READ_IN_REPLIES.fullmatch(text)):
             return b""
         if not self._byte_level:

@@ -4,6 +4,9 @@ Four bits of weights cover four activations (or two). A table holds their sixtee
 then serves a whole vector of rows. A sum needs more than a byte, so there are two tables: a coarse digit and a fine
 one. Activations are scaled so that a run of look-ups can be added as bytes without overflow: the coarse digits because
 the run's magnitudes add up to less than 128, the fine ones because each is small. Sums within a span are exact.
+
+Tables of 256 sums in the L1 cache, with 16 tokens as lanes, were only a fifth faster on AVX2, even before the other
+costs of a pass.
 """
 
 from collections.abc import Iterator, Sequence

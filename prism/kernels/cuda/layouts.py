@@ -63,7 +63,10 @@ class TileLayout(ABC):
 
     @abstractmethod
     def write_prepare(self, code: GpuCode, read: Callable[[Value], Value], record: Pointer) -> None:
-        """Fill a record from the 128 activations that `read` gives by column."""
+        """Fill a record from the 128 activations that `read` gives by column.
+
+        This is done in a launch of its own, which is faster than doing it again in every block of a product.
+        """
 
     @abstractmethod
     def write_fetch(self, code: GpuCode, piece: Pointer) -> list[Value]:

@@ -91,6 +91,7 @@ class _Block:
         self._squares = [Variable(code.zeros(F32)) for _ in groups]
 
     def prefetch(self) -> None:
+        """Only this launch's own weights. Prefetching later matrices into the L2 cache gains nothing."""
         with self._code.when(self._code.thread < len(self.sums)):
             self._code.prefetch(self._weights + self._code.thread * self._tile_bytes, self._tile_bytes)
 

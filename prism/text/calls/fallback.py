@@ -18,6 +18,7 @@ To call one or more of them, write:
 
 If none of the tools fits the message, do not call any: answer it yourself, in plain words."""
 # Whatever the system prompt says, a small model calls a tool for nearly any question until it has seen itself answer.
+# Worked examples of calls do as well, but then the model sometimes calls the tool that they invent.
 _OPENING_EXCHANGE = [
     {"role": "user", "content": "When do you use a tool?"},
     {
@@ -26,7 +27,7 @@ _OPENING_EXCHANGE = [
         "Otherwise I answer myself.",
     },
 ]
-# Given the results alone, a small model makes the same calls again.
+# Given the results alone, a small model makes the same calls again. So it does if the words invite a further call.
 _RESULTS = """The tools returned:
 {results}
 

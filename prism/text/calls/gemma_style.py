@@ -91,7 +91,8 @@ class _Values:
     """Grammars for values in this style. One that it cannot express is written as JSON, which the reader takes too."""
 
     def __init__(self, rules: Rules, root: Schema) -> None:
-        self._rules, self._root = rules, root
+        self._rules = rules
+        self._root = root
         self._names: dict[int, str] = {}
         self._string = rules.rule(f"{rules.marker(QUOTE)} {rules.through(QUOTE)}")
 
@@ -102,7 +103,8 @@ class _Values:
         return self._names[id(schema)]
 
     def _branch(self, schema: Any) -> str:
-        rules, limits = self._rules, keywords(schema) - {"type"}
+        rules = self._rules
+        limits = keywords(schema) - {"type"}
         kind = schema.get("type") if isinstance(schema, dict) else None
         if kind == "string" and not limits:
             return self._string
@@ -113,7 +115,8 @@ class _Values:
         if kind == "array" and limits == {"items"} and isinstance(schema["items"], dict):
             return '"[" ({0} ("," {0})*)? "]"'.format(self.of(schema["items"]))
         if kind == "object" and "properties" in limits <= {"properties", "required", "additionalProperties"}:
-            properties, required = schema["properties"], listed(schema, "required")
+            properties = schema["properties"]
+            required = listed(schema, "required")
             is_closed = not schema.get("additionalProperties") and all(key in properties for key in required)
             if is_closed and all(re.fullmatch(r"[\w.-]+", key) for key in properties):
                 return f'"{{" {self._members(properties, required)} "}}"'

@@ -26,7 +26,7 @@ class LlamaCalls(JsonCalls):
             if (yield from self.scan.skip()) != ";":
                 break
         if not self.finished:
-            yield from self.scan.until([], self._say)
+            yield from self.scan.until([], self._add_content)
 
     @classmethod
     def body(cls, rules: Rules, name: str, parameters: Schema) -> str:

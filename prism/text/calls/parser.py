@@ -35,10 +35,10 @@ class CallParser(ABC):
         self.between_calls = False  # the last thing read is a whole call
         self._cut = False
         self._committed = False  # the text of the current attempt is not content
-        self._said = False
+        self._has_content = False
         self._text: list[str] = []
         self._blanks: list[str] = []
-        self._news: list[tuple[int, str | None, list[str]]] = []
+        self._unreported_calls: list[tuple[int, str | None, list[str]]] = []
         self.scan = Scanner()
         self._reader = self._read_reply()
 
@@ -55,27 +55,27 @@ class CallParser(ABC):
         if last and not self.between_calls:
             self._text += self._blanks
         events: list[Event] = [TextDelta(content)] if (content := "".join(self._text)) else []
-        for index, name, pieces in self._news:
+        for index, name, pieces in self._unreported_calls:
             if arguments := "".join(pieces):
                 events.append(ToolCallDelta(index, arguments, name and f"call_{secrets.token_hex(12)}", name))
         self._text = []
-        self._news = [(index, None, []) for index, _, _ in self._news[-1:]]
+        self._unreported_calls = [(index, None, []) for index, _, _ in self._unreported_calls[-1:]]
         return events
 
-    def _say(self, text: str) -> None:
+    def _add_content(self, text: str) -> None:
         """Content. Blanks next to a call are dropped, and one line feed stands for the calls between two texts."""
         if self.between_calls and (text := text.lstrip(BLANKS)):
             self.between_calls = False
-            self._blanks = ["\n"] if self._said else []
+            self._blanks = ["\n"] if self._has_content else []
         if body := text.rstrip(BLANKS):
             self._text += [*self._blanks, body]
             self._blanks = []
-            self._said = True
+            self._has_content = True
         self._blanks.append(text[len(body) :])
 
     def _commit(self, name: str, arguments: str = "{") -> None:
         """Report a new call."""
-        self._news.append((self.calls, name, [arguments]))
+        self._unreported_calls.append((self.calls, name, [arguments]))
         self.calls += 1
         self._blanks = []
         self._committed = True
@@ -87,7 +87,7 @@ class CallParser(ABC):
         self.between_calls = True
 
     def _add(self, arguments: str) -> None:
-        self._news[-1][2].append(arguments)
+        self._unreported_calls[-1][2].append(arguments)
 
     def _close(self, arguments: str, *, reached_end: bool) -> None:
         """End the call with these closers, unless it was cut off."""
@@ -100,7 +100,7 @@ class CallParser(ABC):
         self._committed = False
         taken = yield from self.scan.recording(call)
         if not self._committed:
-            self._say(taken)
+            self._add_content(taken)
         return self._committed
 
     def _read_closer(self) -> Reading[bool]:
@@ -112,7 +112,7 @@ class CallParser(ABC):
         if scan.ends_within(self.closer):
             scan.take(len(self.closer))
         elif not (yield from scan.sees(self.opener)):
-            self._say(stray)
+            self._add_content(stray)
         return False
 
     def read_block(self) -> Reading[bool]:
@@ -124,9 +124,9 @@ class CallParser(ABC):
         return (yield from self._read_closer())
 
     def _read_reply(self) -> Reading[None]:
-        while not self.finished and (yield from self.scan.until(self.openers, self._say)):
-            if self._leading and self._said:
-                yield from self.scan.until([], self._say)
+        while not self.finished and (yield from self.scan.until(self.openers, self._add_content)):
+            if self._leading and self._has_content:
+                yield from self.scan.until([], self._add_content)
             else:
                 yield from self.read_block()
 

@@ -11,12 +11,16 @@ from prism.text.grammars import GAP, Rules, allows_nothing, branches, keywords, 
 from prism.text.literals import as_json, quoted
 from prism.text.scanner import BLANKS, Reading
 
-_FUNCTION, _END_FUNCTION, _PARAMETER, _END_PARAMETER = "<function=", "</function>", "<parameter=", "</parameter>"
+_FUNCTION = "<function="
+_END_FUNCTION = "</function>"
+_PARAMETER = "<parameter="
+_END_PARAMETER = "</parameter>"
 _PYTHON_WORDS = {"boolean": ("True", "False"), "null": ("None",)}  # as the templates print these values
 
 
 def _allows_string(schema: Any, root: Schema) -> bool:
-    pending, seen = [schema], set()
+    pending = [schema]
+    seen = set()
     while pending:
         schema = pending.pop()
         if allows_nothing(schema):

@@ -35,7 +35,8 @@ class Unsatisfiable(BadSchema):
 
 def satisfiable(writers: Iterable[Callable[[], str]], place: str) -> list[str]:
     """The expressions of those writers that do not raise `Unsatisfiable`. If all do, this raises the first cause."""
-    expressions, causes = [], []
+    expressions = []
+    causes = []
     for write in writers:
         try:
             expressions.append(write())

@@ -37,7 +37,8 @@ def _unique_items(grammar: "SchemaGrammar", alternative: Alternative, least: int
         raise Unsatisfiable(alternative.place, f"minItems is {least}, but only {len(choices)} different items fit")
     most = len(choices) if most is None else min(most, len(choices))
     # These two rules take a parameter, which has a bit for each choice that has been used.
-    item_number, rest_number = grammar.lark.reserve(), grammar.lark.reserve()
+    item_number = grammar.lark.reserve()
+    rest_number = grammar.lark.reserve()
     options = [
         f"{grammar.literal(value)} r{rest_number}::set_bit({bit}) %if bit_clear({bit})"
         for bit, value in enumerate(choices.values())

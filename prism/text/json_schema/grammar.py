@@ -81,7 +81,8 @@ class SchemaGrammar:
         return self.lark.text(exactly_encoded(value))
 
     def _alternative(self, alternative: Alternative) -> str:
-        place, types = alternative.place, alternative.types
+        place = alternative.place
+        types = alternative.types
         values = self.listed_values(alternative)
         if values is not None:
             return self._one_of(values, place)

@@ -77,7 +77,7 @@ def _digits(bound: Decimal) -> tuple[str, str]:
     return whole, fraction.rstrip("0")
 
 
-def _parting(whole: str, fraction: str, *, upwards: bool) -> list[str]:
+def _differing(whole: str, fraction: str, *, upwards: bool) -> list[str]:
     """Numbers that start as the bound does, and then have a higher digit, or a lower one."""
     options = []
     for index, digit in enumerate(map(int, whole + fraction)):
@@ -95,12 +95,12 @@ def _at_least(bound: Decimal) -> str:
     whole, fraction = _digits(bound)
     longer = f"[0-9]{{{len(whole) + 1},}}{_FRACTION}"
     same_start = rf"{whole}\.{fraction}[0-9]*" if fraction else whole + _FRACTION
-    return "/" + "|".join([longer, same_start, *_parting(whole, fraction, upwards=True)]) + "/"
+    return "/" + "|".join([longer, same_start, *_differing(whole, fraction, upwards=True)]) + "/"
 
 
 def _at_most(bound: Decimal) -> str:
     whole, fraction = _digits(bound)
-    options = [whole, rf"{whole}\.{fraction}0*", *_parting(whole, fraction, upwards=False)]
+    options = [whole, rf"{whole}\.{fraction}0*", *_differing(whole, fraction, upwards=False)]
     options += [rf"{whole}\.{fraction[:length]}" for length in range(1, len(fraction))]
     if len(whole) > 1:
         options.append(f"[0-9]{{1,{len(whole) - 1}}}{_FRACTION}")
@@ -109,7 +109,8 @@ def _at_most(bound: Decimal) -> str:
 
 def _shape(numbers: Range, *, is_integer: bool) -> str:
     """How a number is written, without its sign."""
-    whole, fraction = _WHOLE, _FRACTION
+    whole = _WHOLE
+    fraction = _FRACTION
     if numbers.step is not None and numbers.has_decimal_step:
         power = numbers.step.adjusted()
         whole = f"(?:0|[1-9][0-9]*0{{{power}}})" if power > 0 else _WHOLE
@@ -131,8 +132,10 @@ def _magnitudes(least: Decimal, most: Decimal | None, shape: str, *, has_step: b
 
 def in_range(numbers: Range, *, is_integer: bool) -> str:
     """The numbers of a range that is not empty. A step is enforced only if it is a power of ten."""
-    shape, has_step = _shape(numbers, is_integer=is_integer), numbers.step is not None
-    least, most = numbers.least, numbers.most
+    shape = _shape(numbers, is_integer=is_integer)
+    has_step = numbers.step is not None
+    least = numbers.least
+    most = numbers.most
     options = []
     if most is None or most >= 0:
         nearest = Decimal(0) if least is None else max(least, Decimal(0))

@@ -26,7 +26,8 @@ def _excluded_properties(alternative: Alternative) -> Iterator[tuple[str, Any, b
     """For each excluded schema that tests one property: its name, its schema, and whether leaving it out is enough."""
     for schema in alternative.excluded:
         if demands(schema, "object") - {"required"} == {"properties"}:
-            properties, required = schema["properties"], schema.get("required", [])
+            properties = schema["properties"]
+            required = schema.get("required", [])
             if len(properties) == 1 and set(required) <= properties.keys():
                 ((name, excluded),) = properties.items()
                 yield name, excluded, bool(required)

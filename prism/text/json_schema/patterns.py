@@ -45,7 +45,8 @@ _CONTROLS = {"0": 0, "a": 7, "b": 8, "t": 9, "n": 10, "v": 11, "f": 12, "r": 13}
 _ASSERTIONS = {"^": "^", r"\A": "^", "$": "$", r"\Z": "$", r"\z": "$", r"\b": r"\b", r"\B": r"\B"}
 _EVERYTHING = r"\x00-\u{10ffff}"
 _NOT_A_LINE_BREAK = r"[^\n\r\u{2028}\u{2029}]"
-_FIRST_SURROGATE, _LAST_SURROGATE = 0xD800, 0xDFFF
+_FIRST_SURROGATE = 0xD800
+_LAST_SURROGATE = 0xDFFF
 
 
 class UnknownSyntax(ValueError):

@@ -87,7 +87,8 @@ def _quoted(tests: list[str]) -> str:
 def string_rule(lark: Lark, alternative: Alternative) -> str:
     """The strings that fit. Raises `Unsatisfiable`."""
     least, most = alternative.counts("Length")
-    length = '""' if most == 0 else f"{ANY_CHARACTER}{{{least},{'' if most is None else most}}}"
+    upper_bound = "" if most is None else most
+    length = '""' if most == 0 else f"{ANY_CHARACTER}{{{least},{upper_bound}}}"
     patterns = alternative.all("pattern") + [FORMATS[name] for name in alternative.all("format") if name in FORMATS]
     tests = [test for pattern in patterns if (test := matching(pattern))]
     if not tests or least or most is not None:
