@@ -81,6 +81,8 @@ class TokenCache:
     def cut(self, length: int) -> None:
         """Keep at most `length` tokens."""
         state = self._program.state
+        if self.draft_runner and not self.draft_runner.can_cut(len(self.tokens)):
+            self._state_is_current = False  # the drafter's state is in the same pages
         if state and (length < len(self.tokens) or not self._state_is_current):
             self._snapshots = {kept: snapshot for kept, snapshot in self._snapshots.items() if kept <= length}
             length = max(self._snapshots, default=0)

@@ -21,6 +21,7 @@ class DraftRunner:
         self._vocabulary = min(model.plan.logits.width, drafter.plan.logits.width)
         self.length = 0  # tokens that it has read
         self._rows = 0  # in its last pass
+        self._is_in_pass = False  # which stays true if the pass is interrupted
         self._hidden: dict[int, Vector] = {}  # the model's, by position
 
     def _known(self, tokens: list[int]) -> list[int]:
@@ -34,8 +35,13 @@ class DraftRunner:
         zeros = np.zeros(given.width, np.float32)
         return np.stack([self._hidden.get(position - 1, zeros) for position in range(first, end)])
 
+    def can_cut(self, length: int) -> bool:
+        """Whether `cut` is enough. A recurrent state that has read further must go back to a snapshot as well."""
+        return not self._drafter.plan.is_recurrent or (self.length <= length and not self._is_in_pass)
+
     def cut(self, length: int) -> None:
         """Forget all but the first `length` tokens."""
+        self._is_in_pass = False
         self.length = min(self.length, length)
         self._hidden = {position: row for position, row in self._hidden.items() if position < length}
 
@@ -53,7 +59,9 @@ class DraftRunner:
             end = min(len(tokens), first + self._drafter.chunk)
             wanted = logits and end == len(tokens)
             given = self._given(first, end)
+            self._is_in_pass = True
             self._drafter.forward(self._known(tokens[first:end]), first, pace, logits=wanted, given=given)
+            self._is_in_pass = False
             self._rows = end - first
             self.length = end
         self.length = max(self.length, len(tokens))
@@ -64,7 +72,8 @@ class DraftRunner:
         drafter = self._drafter
         last = len(context) - 1
         guesses: list[int] = []
-        self.length = min(self.length, last)
+        if not drafter.plan.is_recurrent:  # one that is cannot read the last token again, but still has its logits
+            self.length = min(self.length, last)
         self.catch_up(context, pace, logits=True)
         if not self._has_cache:
             drafter.forward(context[-1:], last - 1, pace, logits=True, given=self._given(last, last + 1))

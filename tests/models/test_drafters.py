@@ -3,11 +3,13 @@
 import ctypes
 import subprocess
 import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 from bench import llama_cpp
+from prism.generation.control import Interrupted
 from prism.generation.model import load_model
 from prism.generation.preparation import prepare_model
 from prism.options.supervisor import SupervisorConfig
@@ -34,12 +36,8 @@ def test_gemmas_assistant_matches_transformers(tmp_path):
     paths = [converted(folder, tmp_path, lambda _: None, "BF16") for folder in folders]
     with np.load(FIXTURES / "small.npz") as fixtures:
         for count, expected in enumerate(fixtures["assistant"], 1):
-            assert (
-                relative_error(
-                    drafted(*paths, SupervisorConfig(threads=1, speculation="auto", draft="d"), 30, count)[0], expected
-                )
-                < 0.01
-            )
+            found, _ = drafted(*paths, SupervisorConfig(threads=1, draft="d"), 30, count)
+            assert relative_error(found, expected) < 0.01
 
 
 def peer_prediction(path, tokens, hidden):
@@ -89,3 +87,38 @@ def test_the_prediction_block_matches_llama_cpp(name, tmp_path):
         for length in (2, 30, 100):
             found, _ = drafted(path, path, SupervisorConfig(threads=1, speculation="mtp", mtp_from="m"), length, 1)
             assert relative_error(found, expected[length - 1]) < 0.005
+
+
+class CancelsOnce:
+    """A `Control` whose `pace` is interrupted at one of its calls."""
+
+    def __init__(self, after=-1):
+        self.left = after
+
+    def pace(self):
+        self.left -= 1
+        if self.left == -1:
+            raise Interrupted
+        return 1
+
+    def reserve(self, blocks):
+        return True
+
+
+def test_a_recurrent_draft_model_never_reads_a_token_twice(tmp_path):
+    """It is the model itself, so its logits are the model's, after a repeated guess or one that was cancelled."""
+    path = converted(write_checkpoint(tmp_path / "model", "qwen35"), tmp_path, lambda _: None, "BF16")
+    with ModelFile(path) as file, ModelFile(path) as second:
+        loaded = load_model(prepare_model(file, SupervisorConfig(threads=1, draft="d"), second), 256)
+    cache, steady = loaded.new_cache(), CancelsOnce()
+    expected = cache.logits_after(PROMPT[:31], steady).copy()
+    for cancelled_after in (0, 1, 1000):
+        cache.cut(0)
+        cache.extend(PROMPT[:29], steady)
+        with suppress(Interrupted):
+            cache.draft_runner.guess(PROMPT[:30], 1, CancelsOnce(cancelled_after).pace)
+        cache.cut(29)  # as the next call does
+        cache.extend(PROMPT[:30], steady)
+        for _ in range(2):
+            cache.draft_runner.guess(PROMPT[:31], 1, steady.pace)
+            assert np.array_equal(loaded.program.drafter.logits, expected), cancelled_after
