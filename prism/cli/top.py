@@ -16,8 +16,8 @@ from rich.text import Text
 
 from prism.cli.terminal import harmless
 from prism.errors import PrismError, RejectedInput
+from prism.serve.keys import gather_keys
 from prism.serve.overview import Overview, SessionRow
-from prism.serve.settings import gather_keys
 
 _COLOURS = {"ok": "green", "running": "green", "idle": "dim", "waiting": "yellow", "cancelling": "yellow"}
 _HEADER_LINES = 7

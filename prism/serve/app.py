@@ -3,7 +3,7 @@
 import math
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Unpack
 
 import anyio
 import msgspec
@@ -12,155 +12,159 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from prism.actors.log import log
-from prism.errors import PrismError
-from prism.options.values import checked
 from prism.serve.backend import Backend
-from prism.serve.bodies import read_object, shaped
-from prism.serve.call import Call, sse
+from prism.serve.bodies import read_body
+from prism.serve.dialect import Dialect, Route
+from prism.serve.exchange import HttpExchange
 from prism.serve.guard import Guard
-from prism.serve.openai.unsupported import check_supported
-from prism.serve.refusals import NO_RETRY, RETRY_SOON, NativeError, Refusal, refusal_for
-from prism.serve.route import Route
-from prism.serve.routes import ROUTE_NAMES, find
+from prism.serve.native.dialect import NativeDialect
+from prism.serve.openai.dialect import OpenAIDialect
+from prism.serve.options import ServerOptions, server_config
+from prism.serve.refusals import NO_RETRY, Refusal, UnknownRoute, model_unavailable, refusal_for, shutting_down
+from prism.serve.router import build_router
 from prism.serve.service import Service
-from prism.serve.settings import Settings
 
-_CLIENT_LEFT = 499  # as in nginx's logs; it is never sent
-_LAST_WORDS_SECONDS = 1.0  # for an error to reach a client that has stopped reading
+DIALECTS = (NativeDialect(), OpenAIDialect())
+
+_CLIENT_DISCONNECTED = 499  # the status that nginx logs for this; it is never sent
+_SEND_ERROR_SECONDS = 1.0  # how long an error waits for a client that has stopped reading
 
 
 class App:
-    """Serves a supervisor that its owner enters and leaves. Until it has been entered, the status is `loading`.
+    """An ASGI application that serves a supervisor over HTTP.
 
-    `docs/serving.md` explains the settings. A bad one raises `RejectedInput`.
+    The supervisor has the options for loading the model, and its owner enters and leaves it. Until it has been entered,
+    the status is `loading`. `ServerOptions` explains the keywords. A bad one raises `RejectedInput`.
     """
 
-    def __init__(self, supervisor: Backend, **settings: Any) -> None:
-        self._service = service = Service(supervisor, checked(settings, Settings))
-        self._guard = Guard(service.settings)
+    def __init__(self, supervisor: Backend, **options: Unpack[ServerOptions]) -> None:
+        config = server_config(options)
+        self._service = Service(supervisor, config, DIALECTS)
+        self._guard = Guard(config)
         self._running: set[anyio.CancelScope] = set()
-        self._closing_at = math.inf
-        self._entry: ASGIApp = self._serve
-        if origins := service.settings.cors_origins:
-            exposed = ["retry-after", "x-request-id", "x-should-retry"]
-            self._entry = CORSMiddleware(self._serve, origins, ["GET", "POST"], ["*"], expose_headers=exposed)
+        self._drain_deadline = math.inf
+        self._http: ASGIApp = build_router(DIALECTS, self._serve)
+        if config.cors_origins:
+            self._http = CORSMiddleware(
+                self._http,
+                allow_origins=config.cors_origins,
+                allow_methods=["GET", "POST"],
+                allow_headers=["*"],
+                expose_headers=["retry-after", "x-request-id", "x-should-retry"],
+            )
 
     def drain(self, seconds: float) -> None:
-        """Refuse new work, and give the requests in hand at most this long."""
-        self._closing_at = min(self._closing_at, anyio.current_time() + seconds)
+        """Refuse new requests, and give the accepted ones at most this long to finish."""
+        self._drain_deadline = min(self._drain_deadline, anyio.current_time() + seconds)
         for scope in self._running:
-            scope.deadline = min(scope.deadline, self._closing_at)
+            scope.deadline = min(scope.deadline, self._drain_deadline)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve one ASGI connection."""
         if scope["type"] == "http":
-            await self._entry(scope, receive, send)
+            scope = dict(scope)  # the router writes to it, and it may belong to an outer application
+            if scope["path"] == scope.get("root_path", ""):
+                scope["path"] += "/"
+            await self._http(scope, receive, send)
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
 
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
-        route, parameters = find(path)
-        call = Call(self._service, Request({**scope, "path_params": parameters}, receive), send)
-        metrics, status = self._service.metrics, _CLIENT_LEFT
-        counted = route is not None and route.body is not None
-        metrics.in_flight += counted
+    async def _serve(self, dialect: Dialect, route: Route | None, request: Request, send: Send) -> None:
+        exchange = HttpExchange(self._service, request, send)
+        metrics = self._service.metrics
+        path = route.path if route else None
+        is_counted = route is not None and route.body_type is not None
+        status = _CLIENT_DISCONNECTED
+        if is_counted:
+            metrics.in_flight += 1
         try:
-            if refusal := await self._attempt(call, route):
-                status = await _refuse(call, refusal, openai=path.startswith("/v1/"), lost=route is None)
-            elif call.ended:
+            if refusal := await self._try_to_answer(exchange, dialect, route):
+                status = await _refuse(exchange, dialect, refusal)
+            elif exchange.ended:
                 status = 200
         finally:
-            self._service.capacity.release(call.id)
-            metrics.in_flight -= counted
-            seconds, name = time.perf_counter() - call.began, route.path if route else None
-            if name and counted:
-                metrics.count_request(name, status, seconds)
-            note = log().info if counted or status in (401, 403) else log().debug
-            note("request", id=call.id, route=name, status=status, secs=round(seconds, 4))
+            self._service.capacity.release(exchange.id)
+            seconds = time.perf_counter() - exchange.arrived_at
+            if path and is_counted:
+                metrics.in_flight -= 1
+                metrics.count_request(path, status, seconds)
+            write_log = log().info if is_counted or status in (401, 403) else log().debug
+            write_log("request", id=exchange.id, route=path, status=status, secs=round(seconds, 4))
 
-    async def _attempt(self, call: Call, route: Route | None) -> Refusal | None:
-        """Why the request failed, unless it was answered or its client has gone."""
-        timeout = self._service.settings.timeout
+    async def _try_to_answer(self, exchange: HttpExchange, dialect: Dialect, route: Route | None) -> Refusal | None:
+        """Return why the request failed, or None if it was answered or its client has gone."""
+        timeout = self._service.config.timeout
         scope = anyio.CancelScope(deadline=anyio.current_time() + timeout)
         self._running.add(scope)
         try:
             with scope:
-                await self._answer(call, self._admit(call, route))
+                await self._answer(exchange, dialect, self._admit(exchange, route))
                 return None
         except ClientDisconnect:
             return None
         except Exception as error:
-            refusal = refusal_for(error)
-            if refusal.code == "model_error" and (status := self._service.status()) and status.problem:
-                return refusal_for(PrismError())
-            return refusal
+            return self._refusal_for(error)
         finally:
             self._running.remove(scope)
-        if scope.deadline >= self._closing_at:
-            return _shutting_down()
+        if scope.deadline >= self._drain_deadline:
+            return shutting_down()
         message = f"the request did not finish within the server's limit of {timeout:g} s"
         return Refusal(504, message, code="deadline_exceeded", headers=NO_RETRY)
 
-    def _admit(self, call: Call, route: Route | None) -> Route:
-        self._guard.check_source(call.request)
+    def _refusal_for(self, error: Exception) -> Refusal:
+        refusal = refusal_for(error)
+        if refusal.code == "model_error":
+            status = self._service.status()
+            if status and status.problem:  # the request is not to blame, so it is worth sending again
+                return model_unavailable()
+        return refusal
+
+    def _admit(self, exchange: HttpExchange, route: Route | None) -> Route:
+        """Return the route if it may run. The guard comes first, so that a caller without a key learns nothing."""
+        self._guard.check_host_and_origin(exchange.request)
         if route is None or route.needs != "nothing":
-            call.tenant = self._guard.tenant(call.request)
-            call.is_admin = self._guard.is_admin(call.tenant)
+            exchange.tenant = self._guard.authenticate(exchange.request)
+            exchange.is_admin = self._guard.is_admin(exchange.tenant)
         if route is None:
-            raise Refusal(404, "there is no such route", code="not_found")
-        if call.request.method not in (allowed := ["GET", "HEAD"] if route.method == "GET" else ["POST"]):
-            raise Refusal(405, f"this route takes {route.method}", headers={"allow": ", ".join(allowed)})
+            raise UnknownRoute(routes=self._service.route_names)
+        if exchange.request.method not in route.allowed_methods:
+            raise Refusal(405, f"this route takes {route.method}", headers={"allow": ", ".join(route.allowed_methods)})
         if route.needs == "model":
-            if self._closing_at < math.inf:
-                raise _shutting_down()
+            if self._drain_deadline < math.inf:
+                raise shutting_down()
             self._service.check_loaded()
         return route
 
-    async def _answer(self, call: Call, route: Route) -> None:
-        if route.body is None:
-            await _run_handler(call, route)
+    async def _answer(self, exchange: HttpExchange, dialect: Dialect, route: Route) -> None:
+        if route.body_type is None:
+            await _run_handler(exchange, route)
             return
-        body = await _read_body(call, route.body, openai=route.path.startswith("/v1/"))
-        with self._service.capacity.working():
-            await _run_handler(call, route, body)
+        body: object = await read_body(exchange, dialect, route.body_type)
+        with self._service.capacity.request_slot():
+            await _run_handler(exchange, route, body)
 
 
-async def _read_body(call: Call, kind: type, *, openai: bool) -> object:
-    """Only the fields that the route knows outlive this call."""
-    body = await read_object(call)
-    if openai:
-        check_supported(body, kind)
-    return shaped(body, kind)
-
-
-async def _run_handler(call: Call, route: Route, *body: object) -> None:
+async def _run_handler(exchange: HttpExchange, route: Route, *body: object) -> None:
     async with anyio.create_task_group() as group:
 
-        async def stop_if_abandoned() -> None:
-            with suppress(Exception):  # behind Ray's proxy, the news can come as an error
-                while (await call.request.receive())["type"] != "http.disconnect":
-                    pass
+        async def cancel_on_disconnect() -> None:
+            await exchange.wait_for_disconnect()
             group.cancel_scope.cancel()
 
-        group.start_soon(stop_if_abandoned)
-        if (reply := await route.handler(call, *body)) is not None:
-            reply = msgspec.json.encode(reply)  # the objects are far larger, and need not wait for a slow reader
-            await call.respond(reply)
+        group.start_soon(cancel_on_disconnect)
+        reply = await route.handler(exchange, *body)
+        if reply is not None:
+            reply = msgspec.json.encode(reply)  # frees the objects, which are far larger, before a slow client reads
+            await exchange.respond(reply)
         group.cancel_scope.cancel()
 
 
-def _shutting_down() -> Refusal:
-    return Refusal(503, "the server is shutting down", code="shutting_down", headers=RETRY_SOON)
-
-
-async def _refuse(call: Call, refusal: Refusal, *, openai: bool, lost: bool) -> int:
-    status = 400 if openai and refusal.status == 422 else refusal.status
-    body: object = refusal.openai() if openai else NativeError(refusal.message)
-    if lost and status == 404 and not openai:
-        body = NativeError("not_found", refusal.message, ROUTE_NAMES)
-    with anyio.move_on_after(_LAST_WORDS_SECONDS), suppress(Refusal):  # a shorter `client_timeout` raises
-        if not call.started:
-            await call.respond(body, status, refusal.headers)
-        elif call.is_stream and not call.ended:
-            await call.write(sse(body, "" if openai else "error"), last=True)
+async def _refuse(exchange: HttpExchange, dialect: Dialect, refusal: Refusal) -> int:
+    """Tell the client, if that is still possible. Returns the status to count and log."""
+    status = dialect.error_status(refusal.status)
+    with anyio.move_on_after(_SEND_ERROR_SECONDS), suppress(Refusal):  # a shorter `client_timeout` raises
+        if not exchange.started:
+            await exchange.respond(dialect.error_body(refusal), status, refusal.headers)
+        elif exchange.is_stream and not exchange.ended:
+            await exchange.write(dialect.error_event(refusal), last=True)
     return status

@@ -1,4 +1,4 @@
-"""From a request's bytes to a checked struct, with errors in the client's terms."""
+"""Read a request's JSON body, within the limits on its size, its nesting and the server's memory."""
 
 import codecs
 import re
@@ -8,11 +8,15 @@ from typing import Any, TypeVar
 import anyio
 import msgspec
 
-from prism.serve.call import Call
+from prism.serve.dialect import Dialect
+from prism.serve.exchange import HttpExchange
 from prism.serve.refusals import Refusal, server_full
-from prism.serve.settings import MAX_CONTAINERS, MAX_DEPTH
+from prism.serve.validation import validated
 
 T = TypeVar("T")
+
+MAX_DEPTH = 100
+MAX_CONTAINERS = 100_000  # a million empty lists would hold up every stream for a second
 
 _decoder = msgspec.json.Decoder(float_hook=Decimal)  # so that a schema keeps every digit, and 1e999 reaches its field
 _number_encoder = msgspec.json.Encoder(decimal_format="number")
@@ -22,16 +26,6 @@ _VALUE_BYTES = 64  # about what Python needs for each item of a parsed list or o
 _HIGH_HALF = rb"\\u[dD][89abAB][0-9a-fA-F]{2}"
 _LOW_HALF = rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH_HALF, _LOW_HALF, _LOW_HALF, _HIGH_HALF, _LOW_HALF))
-_TYPES = {
-    "int": "a whole number",
-    "float": "a number",
-    "str": "a string",
-    "bool": "true or false",
-    "array": "a list",
-    "object": "an object",
-    "null": "null",
-}
-_WORDS = {"of length": "whose length is", ">=": "at least", "<=": "at most", ">": "above", "regex ": ""}
 
 
 def _has_too_many_containers(data: bytearray) -> bool:
@@ -40,30 +34,34 @@ def _has_too_many_containers(data: bytearray) -> bool:
 
     if count(data) <= MAX_CONTAINERS:
         return False
-    outside_strings = bytes(data).replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2]
+    # Brackets in strings do not count. Once the escapes are gone, every quote starts or ends a string.
+    without_escapes = bytes(data).replace(b"\\\\", b"").replace(b'\\"', b"")
+    outside_strings = without_escapes.split(b'"')[::2]
     return count(b"".join(outside_strings)) > MAX_CONTAINERS
 
 
-def _hold(call: Call, size: int) -> None:
-    if not call.service.capacity.hold(call.id, size):
+def _hold(exchange: HttpExchange, size: int) -> None:
+    if not exchange.service.capacity.hold(exchange.id, size):
         raise server_full()
 
 
-async def _receive(call: Call) -> bytearray:
-    headers, capacity = call.request.headers, call.service.capacity
-    if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+async def _receive(exchange: HttpExchange) -> bytearray:
+    headers = exchange.request.headers
+    capacity = exchange.service.capacity
+    media_type, _, _ = headers.get("content-type", "").partition(";")
+    if media_type.strip().lower() != "application/json":
         raise Refusal(415, "the content type must be application/json")
-    limit = int(call.service.settings.max_body)
+    limit = exchange.service.config.max_body
     too_large = f"the body is over the limit of {limit} bytes"
     if int(headers.get("content-length", 0)) > limit:
         raise Refusal(413, too_large)
     data = bytearray()
-    with capacity.waiting_for_client(call.id) as wait:
-        async for piece in call.request.stream():
+    with capacity.waiting_for_client(exchange.id) as wait:
+        async for piece in exchange.request.stream():
             data += piece
             if len(data) > limit:
                 raise Refusal(413, too_large)
-            _hold(call, len(data))
+            _hold(exchange, len(data))
             wait.deadline = anyio.current_time() + capacity.client_timeout
     return data
 
@@ -107,39 +105,18 @@ def _count_values(body: dict[str, Any]) -> int:
     raise _too_deep()
 
 
-async def read_object(call: Call) -> dict[str, Any]:
-    """The request's JSON object. Its memory counts against the server's until the request ends."""
-    data = await _receive(call)
+async def read_body(exchange: HttpExchange, dialect: Dialect, body_type: type[T]) -> T:
+    """Return the request's body as this struct, or raise a `Refusal`.
+
+    Its memory counts against the server's until the request ends.
+    """
+    data = await _receive(exchange)
     body = _parse(data)
-    _hold(call, len(data) + _VALUE_BYTES * _count_values(body))
-    return body
+    _hold(exchange, len(data) + _VALUE_BYTES * _count_values(body))
+    dialect.check_fields(body, body_type)
+    return validated(body, body_type)
 
 
 def with_exact_numbers(value: object) -> Any:
-    """A part of a body as plain data, whose fractions are written into JSON again with all of their digits."""
+    """Return part of a body as plain data, whose fractions keep all their digits when written as JSON again."""
     return _verbatim_decoder.decode(_number_encoder.encode(value))
-
-
-def _plain(problem: str) -> str:
-    """One of msgspec's complaints, without the names of its types."""
-    if expected := re.match(r"Expected `(.+?)`([^,]*)", problem):
-        rule = expected[2]
-        for words, plain in _WORDS.items():
-            rule = rule.replace(words, plain)
-        return "must be " + " or ".join(_TYPES.get(kind, kind) for kind in expected[1].split(" | ")) + rule
-    if value := re.match(r"Invalid (?:enum )?value (.{1,60})", problem):
-        return f"cannot be {value[1]}"
-    return "is out of range"
-
-
-def shaped(body: dict[str, Any], kind: type[T]) -> T:
-    try:
-        return msgspec.convert(body, kind)
-    except msgspec.ValidationError as error:
-        problem, _, place = str(error).partition(" - at `")
-        field = place.rpartition("$")[2].strip(".`")
-        if missing := re.fullmatch(r"Object missing required field `(.*)`", problem):
-            field = f"{field}.{missing[1]}".lstrip(".")
-            raise Refusal(422, f"{field} is required", field) from None
-        sent = f", not {str(body[field]).lower():.40}" if type(body.get(field)) in (int, Decimal) else ""
-        raise Refusal(422, f"{field} {_plain(problem)}{sent}", field) from None

@@ -1,30 +1,31 @@
-"""Bounds on the requests in hand: how many there are, their memory, and their waits for a slow client."""
+"""Limits on all open requests together: their number, their memory, and their waits for a slow client."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import anyio
 
+from prism.serve.options import ServerConfig
 from prism.serve.refusals import Refusal, server_full
-from prism.serve.settings import Settings
 
 _UNCOUNTED_BYTES = 32 << 10  # of each request, so that large requests can never shut ordinary ones out
 
 
 class Capacity:
-    """What all the requests of one application hold."""
+    """Keeps count of what the requests of one application hold. A request is known by its id."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.client_timeout = settings.client_timeout
-        self._max_requests = settings.max_requests
-        self._memory = int(settings.body_memory or 0)
+    def __init__(self, config: ServerConfig) -> None:
+        self.client_timeout: float = config.client_timeout
+        """The most seconds to wait for a client to send or to read."""
+        self._max_requests = config.max_requests
+        self._memory: int = config.body_memory
         self._requests = 0
         self._used = 0
-        self._held: dict[object, int] = {}  # bytes by request
-        self._waits: dict[anyio.CancelScope, object] = {}  # the request of each wait for a client, oldest first
+        self._held: dict[str, int] = {}  # bytes by request
+        self._waits: dict[anyio.CancelScope, str] = {}  # the request of each wait for a client, oldest first
 
     @contextmanager
-    def working(self) -> Iterator[None]:
+    def request_slot(self) -> Iterator[None]:
         """Count a request whose body has arrived. Raises a 503 if there are too many."""
         if self._max_requests is not None and self._requests >= self._max_requests:
             raise server_full()
@@ -34,8 +35,8 @@ class Capacity:
         finally:
             self._requests -= 1
 
-    def hold(self, request: object, size: int) -> bool:
-        """Count at least `size` bytes for a request, until `release`. Gives whether they fit.
+    def hold(self, request: str, size: int) -> bool:
+        """Count at least `size` bytes for a request, until `release`. Returns whether they fit.
 
         If memory is short, the requests that have waited longest for their clients are ended.
         """
@@ -54,13 +55,13 @@ class Capacity:
                 wait.cancel()
         return self._used <= self._memory
 
-    def release(self, request: object) -> None:
+    def release(self, request: str) -> None:
         """Stop counting a request's bytes."""
         self._used -= self._held.pop(request, 0)
 
     @contextmanager
-    def waiting_for_client(self, request: object) -> Iterator[anyio.CancelScope]:
-        """Around a read or a write. Raises a 408 at the scope's deadline, and a 503 if its memory is taken."""
+    def waiting_for_client(self, request: str) -> Iterator[anyio.CancelScope]:
+        """Wrap a read or a write. Raises a 408 at the scope's deadline, and a 503 if its memory is taken."""
         with anyio.move_on_after(self.client_timeout) as wait:
             self._waits[wait] = request
             try:

@@ -1,4 +1,4 @@
-"""Bounds on connections, so that silent clients can take neither all the places nor the actors' descriptors."""
+"""Limits on connections, so that silent clients can neither shut others out nor use up the actors' descriptors."""
 
 import asyncio
 import resource
@@ -11,14 +11,14 @@ from prism.actors.log import log
 from prism.errors import RejectedInput
 
 KEEP_ALIVE_SECONDS = 75  # longer than clients and balancers keep an idle connection, so that they close it first
-_USUAL_CONNECTIONS = 1024
+_DEFAULT_CONNECTIONS = 1024
 _DESCRIPTORS_PER_SESSION = 4  # three for its actor, and a share of the actors that are starting or ending
 _OTHER_DESCRIPTORS = 64
-_MOST_DESCRIPTORS = 10_240  # the most that macOS allows
+_MAX_DESCRIPTORS = 10_240  # the most that macOS allows
 
 
-def allow_descriptors(wanted: int = _MOST_DESCRIPTORS) -> int:
-    """Raise this process's limit on open files towards `wanted`, as far as the system allows. Gives the limit."""
+def allow_descriptors(wanted: int = _MAX_DESCRIPTORS) -> int:
+    """Raise this process's limit on open files towards `wanted`, as far as the system allows. Returns the limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY:
         return wanted
@@ -30,8 +30,11 @@ def allow_descriptors(wanted: int = _MOST_DESCRIPTORS) -> int:
 
 
 def connection_limit(asked: int | None, *, sessions: int, requests: int) -> int:
-    """How many connections to hold, beside the actors of `sessions`. `requests` may be running or queued at once."""
-    wanted = asked or max(_USUAL_CONNECTIONS, 2 * requests)
+    """Return how many connections to allow, leaving descriptors for the sessions' actors.
+
+    `requests` is how many may be running or queued at once. Raises `RejectedInput` if `asked` does not fit.
+    """
+    wanted = asked or max(_DEFAULT_CONNECTIONS, 2 * requests)
     reserved = _OTHER_DESCRIPTORS + _DESCRIPTORS_PER_SESSION * sessions
     descriptors = allow_descriptors(wanted + reserved)
     if wanted + reserved <= descriptors:
@@ -48,7 +51,7 @@ def connection_limit(asked: int | None, *, sessions: int, requests: int) -> int:
     return limit
 
 
-class Connection(H11Protocol):
+class HttpConnection(H11Protocol):
     """uvicorn's connection, which waits for a client only so long, and makes room for itself in a full server.
 
     uvicorn alone has no limit on the time for headers or for unsent bytes, and its own limit on connections refuses
@@ -63,32 +66,39 @@ class Connection(H11Protocol):
         self._timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        """Start the wait for headers. In a full server, drop the connection that has waited longest for its client."""
         super().connection_made(transport)
         self._wait_at_most(self._client_timeout)
         if len(self.connections) > self._limit:
-            waiting = [one for one in self.connections if isinstance(one, Connection) and one._waits_for_client()]
-            min(waiting, key=lambda one: one._waiting_since)._drop()
+            waiting = [one for one in self.connections if isinstance(one, HttpConnection) and one._waits_for_client()]
+            longest_waiting = min(waiting, key=lambda one: one._waiting_since)
+            longest_waiting._drop()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        """Stop waiting."""
         super().connection_lost(exc)
         self._stop_timer()
 
     def data_received(self, data: bytes) -> None:
+        """Count only a new request as progress, or a client could keep its connection by sending single bytes."""
         earlier_request = self.cycle
         super().data_received(data)
-        if self.cycle is not earlier_request:  # single bytes are no progress, or a trickle would keep its place
+        if self.cycle is not earlier_request:
             self._waiting_since = self.loop.time()
 
     def on_response_complete(self) -> None:
-        self.cycle.body = bytearray()  # what had arrived of a refused body
+        """Free what had arrived of a refused body, and wait for the next request."""
+        self.cycle.body = bytearray()
         self._wait_for_next_request()
         super().on_response_complete()
 
     def pause_writing(self) -> None:
+        """Limit the wait for a client that has stopped reading."""
         super().pause_writing()
         self._wait_at_most(self._client_timeout)
 
     def resume_writing(self) -> None:
+        """Go back to the longer limit, now that the client reads again."""
         super().resume_writing()
         self._wait_for_next_request()
 

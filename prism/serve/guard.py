@@ -3,14 +3,16 @@
 import hashlib
 import hmac
 import ipaddress
+from typing import Literal
 
 from starlette.requests import Request
 
+from prism.serve.options import ServerConfig
 from prism.serve.refusals import Refusal
-from prism.serve.settings import Settings
 
 
 def is_loopback(host: str) -> bool:
+    """Return whether a host is `localhost` or a loopback address. No name is looked up."""
     try:
         address = ipaddress.ip_address(host.strip("[]"))
     except ValueError:
@@ -22,41 +24,59 @@ def _digest(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()
 
 
+def _arrived_on(request: Request) -> Literal["unix socket", "loopback", "network"]:
+    address, port = request.scope.get("server") or ("", None)
+    if port is None:
+        return "unix socket"
+    return "loopback" if is_loopback(address) else "network"
+
+
 class Guard:
-    """It goes by the address at which each connection arrived, so it holds wherever the application is mounted."""
+    """Checks each request by the address at which it arrived, so the rules hold wherever the application is mounted."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._keys = [_digest(key) for key in settings.api_keys]  # of one length, so comparing them tells nothing
-        self._admin = None if settings.admin_key is None else _digest(settings.admin_key)
-        if self._admin:
-            self._keys.append(self._admin)
+    def __init__(self, config: ServerConfig) -> None:
+        self._config = config
+        # Digests all have one length, so the time that comparing them takes says nothing about a key.
+        self._key_digests = [_digest(key) for key in config.api_keys]
+        self._admin_digest = None
+        if config.admin_key:
+            self._admin_digest = _digest(config.admin_key)
+            self._key_digests.append(self._admin_digest)
 
-    def check_source(self, request: Request) -> None:
+    def check_host_and_origin(self, request: Request) -> None:
         """Refuse what a web page could send from a visitor's browser, by DNS rebinding or across sites."""
-        address, port = request.scope.get("server") or ("", None)
-        host, origin = request.headers.get("host", "").lower(), request.headers.get("origin", "").lower()
-        name = host if host.endswith("]") else host.rsplit(":", 1)[0]
-        local = port is not None and is_loopback(address)
-        if local and not is_loopback(name) and not {name, host, "*"} & set(self._settings.allowed_hosts):
+        host = request.headers.get("host", "").lower()
+        if _arrived_on(request) == "loopback" and not self._allows_host(host):
             raise Refusal(403, "this Host is not allowed; the server can be given it with --allowed-host")
-        if origin and origin.partition("://")[2] != host and not {origin, "*"} & set(self._settings.cors_origins):
+        origin = request.headers.get("origin", "").lower()
+        if origin and not self._allows_origin(origin, host):
             raise Refusal(403, "this Origin is not allowed; the server can be given it with --cors-origin")
 
-    def tenant(self, request: Request) -> str:
-        """A name for the caller's key, under which its prefixes are kept."""
-        if not self._keys:
-            address, port = request.scope.get("server") or ("", None)
-            if port is None or is_loopback(address) or self._settings.no_auth:
-                return ""
-            raise Refusal(403, "the server has no API key, so it answers only on a loopback address")
+    def _allows_host(self, host: str) -> bool:
+        without_port = host if host.endswith("]") else host.rsplit(":", 1)[0]
+        if is_loopback(without_port):
+            return True
+        return any(allowed in (without_port, host, "*") for allowed in self._config.allowed_hosts)
+
+    def _allows_origin(self, origin: str, host: str) -> bool:
+        is_own = origin.partition("://")[2] == host
+        return is_own or any(allowed in (origin, "*") for allowed in self._config.cors_origins)
+
+    def authenticate(self, request: Request) -> str:
+        """Return the caller's tenant, which is a name for its key, or raise a `Refusal`."""
+        if not self._key_digests:
+            if _arrived_on(request) == "network" and not self._config.no_auth:
+                raise Refusal(403, "the server has no API key, so it answers only on a loopback address")
+            return ""
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        given = _digest(key.strip())
-        if not sum(hmac.compare_digest(given, known) for known in self._keys) or scheme.lower() != "bearer":
+        digest = _digest(key.strip())
+        # Every key is compared, so that the time does not show which one matched.
+        matches = [hmac.compare_digest(digest, known) for known in self._key_digests]
+        if not any(matches) or scheme.lower() != "bearer":
             message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
             raise Refusal(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
-        return given
+        return digest
 
     def is_admin(self, tenant: str) -> bool:
-        """Whether this caller may see everybody's sessions. A server without keys has only one caller."""
-        return not self._keys or tenant == self._admin
+        """Return whether this tenant may see everybody's sessions. A server without keys has only one tenant."""
+        return not self._key_digests or tenant == self._admin_digest

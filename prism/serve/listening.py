@@ -19,7 +19,8 @@ def _is_abandoned(path: Path) -> bool:
 
 
 @contextmanager
-def on_unix_socket(path: Path) -> Iterator[socket.socket]:
+def listen_on_unix_socket(path: Path) -> Iterator[socket.socket]:
+    """Listen at this path, replacing a socket that a dead server left. The file is removed at the end."""
     with socket.socket(socket.AF_UNIX) as listener, ExitStack() as stack:
         try:
             if _is_abandoned(path):
@@ -33,12 +34,14 @@ def on_unix_socket(path: Path) -> Iterator[socket.socket]:
         yield listener
 
 
-def on_port(host: str, port: int, *, may_be_public: bool) -> socket.socket:
+def listen_on_port(host: str, port: int, *, may_be_public: bool) -> socket.socket:
+    """Listen on a TCP port. An address other than loopback raises `RejectedInput` unless it `may_be_public`."""
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         raise RejectedInput(f"{host!r} is not an address or a known host name") from None
-    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    ipv4 = [entry for entry in found if entry[0] == socket.AF_INET]
+    family, _, _, _, address = (ipv4 or found)[0]
     if not may_be_public and not is_loopback(str(address[0])):
         raise RejectedInput(f"others can reach {host}, so it needs --api-key or --api-key-file, or else --no-auth")
     try:
@@ -51,6 +54,7 @@ def on_port(host: str, port: int, *, may_be_public: bool) -> socket.socket:
 
 
 def url_of(listener: socket.socket) -> str:
+    """Return the URL for the log. A Unix socket's path is left out, since the log never holds a path."""
     if listener.family == socket.AF_UNIX:
         return "unix:"
     host, port = listener.getsockname()[:2]

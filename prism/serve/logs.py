@@ -6,9 +6,10 @@ from contextlib import suppress
 from typing import Literal, TypeAlias
 
 import structlog
+from structlog.stdlib import ProcessorFormatter
 from structlog.typing import EventDict, Processor
 
-Level: TypeAlias = Literal["debug", "info", "warning", "error"]
+LogLevel: TypeAlias = Literal["debug", "info", "warning", "error"]
 
 
 class _Stderr(logging.Handler):
@@ -21,25 +22,36 @@ class _Stderr(logging.Handler):
 
 def _without_traceback(_: object, __: str, event: EventDict) -> EventDict:
     event.pop("stack_info", None)
-    if isinstance(raised := event.pop("exc_info", None), tuple) and raised[0]:
+    raised = event.pop("exc_info", None)
+    if isinstance(raised, tuple) and raised[0]:
         event["kind"] = raised[0].__name__
     return event
 
 
-def log_to_stderr(level: Level, *, json: bool) -> None:
-    stamps: list[Processor] = [structlog.stdlib.add_log_level, structlog.processors.TimeStamper("iso", key="time")]
-    render: Processor = structlog.processors.LogfmtRenderer(key_order=["time", "level", "event"], bool_as_flag=False)
-    formatter = structlog.stdlib.ProcessorFormatter
+def _renderer(*, json: bool) -> Processor:
+    if json:
+        return structlog.processors.JSONRenderer()
+    return structlog.processors.LogfmtRenderer(key_order=["time", "level", "event"], bool_as_flag=False)
+
+
+def log_to_stderr(level: LogLevel, *, json: bool) -> None:
+    """Set up the whole process's logging, as JSON or as logfmt. Other libraries log only warnings and errors."""
+    processors: list[Processor] = [
+        structlog.stdlib.add_log_level,
+        structlog.processors.TimeStamper("iso", key="time"),
+        ProcessorFormatter.remove_processors_meta,
+        _without_traceback,
+        _renderer(json=json),
+    ]
     handler = _Stderr()
-    render = structlog.processors.JSONRenderer() if json else render
-    handler.setFormatter(formatter(processors=[*stamps, formatter.remove_processors_meta, _without_traceback, render]))
+    handler.setFormatter(ProcessorFormatter(processors=processors))
     handler.setLevel(level.upper())
     handler.addFilter(lambda record: record.name == "prism" or record.levelno >= logging.WARNING)
     logging.basicConfig(handlers=[handler])
     logging.getLogger("prism").setLevel(level.upper())
     logging.captureWarnings(True)
     structlog.configure(
-        processors=[formatter.wrap_for_formatter],
+        processors=[ProcessorFormatter.wrap_for_formatter],
         logger_factory=structlog.stdlib.LoggerFactory(),
         wrapper_class=structlog.make_filtering_bound_logger(level),
     )

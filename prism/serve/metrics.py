@@ -8,73 +8,117 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from prism.errors import FaultKind
-from prism.status import Status
+from prism.replies import Stats
+from prism.status import SessionState, Status
 
-_WAITS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
-_GAPS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
-_STATES = ("idle", "running", "waiting", "cancelling", "faulted")
+_WAIT_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_GAP_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
 
 
 class Metrics:
-    """Requests to routes that use the model are counted. Health checks and scrapes are not."""
+    """Counts the requests to routes that use the model. Health checks and scrapes are not counted."""
 
     def __init__(self, status: Callable[[], Status | None]) -> None:
-        self._status, self._began = status, time.monotonic()
-        self.successful = self.failed = self.in_flight = 0
-        self.generated_tokens = self.prompt_tokens = self.cached_tokens = 0
-        self.inference_secs = self._request_secs = 0.0
+        self.registry = CollectorRegistry()
+        """Everything that `/metrics` shows."""
+        self.in_flight = 0
+        """The requests that are running or waiting."""
+        self.requests = 0
+        """The requests that have ended."""
+        self.failed = 0
+        """Those of them that were refused, failed or were given up by the client."""
+        self.generated_tokens = 0
+        """The tokens of all replies, finished or not."""
         self.faults = dict.fromkeys(sorted(get_args(FaultKind)), 0)
-        self.registry = registry = CollectorRegistry()
-        self._responses = Counter("prism_responses", "Requests by outcome.", ["route", "status"], registry=registry)
+        """The requests that a fault ended, by its kind."""
+        self._status = status
+        self._started_at = time.monotonic()
+        self._prompt_tokens = 0
+        self._cached_tokens = 0
+        self._inference_secs = 0.0
+        self._request_secs = 0.0
+        self._responses = Counter(
+            "prism_responses", "Requests by outcome.", ["route", "status"], registry=self.registry
+        )
+        self._queue = self._histogram("queue", "The wait for a session and for memory.")
+        self._first_token = self._histogram("time_to_first_token", "From a request's arrival to its first token.")
+        self._token_gap = self._histogram("inter_token", "The gap between two tokens of a reply.", _GAP_BUCKETS)
+        self._duration = self._histogram("request", "From a request's arrival to its end.")
+        ProcessCollector(registry=self.registry)
+        self.registry.register(self)
 
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(f"prism_{name}_seconds", meaning, buckets=buckets, registry=registry)
-
-        self.queue = histogram("queue", "The wait for a session and for memory.", _WAITS)
-        self.first_token = histogram("time_to_first_token", "From a request's arrival to its first token.", _WAITS)
-        self.token_gap = histogram("inter_token", "The gap between two tokens of a reply.", _GAPS)
-        self._duration = histogram("request", "From a request's arrival to its end.", _WAITS)
-        ProcessCollector(registry=registry)
-        registry.register(self)
+    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...] = _WAIT_BUCKETS) -> Histogram:
+        return Histogram(f"prism_{name}_seconds", meaning, buckets=buckets, registry=self.registry)
 
     @property
     def uptime(self) -> float:
-        return time.monotonic() - self._began
+        """The seconds since the server started."""
+        return time.monotonic() - self._started_at
 
     def count_request(self, route: str, status: int, seconds: float) -> None:
-        self.successful += status < 400
-        self.failed += status >= 400
+        """Count a request that has ended."""
+        self.requests += 1
+        if status >= 400:
+            self.failed += 1
         self._request_secs += seconds
         self._responses.labels(route, status).inc()
         self._duration.observe(seconds)
 
+    def count_tokens(self, count: int, seconds: float, *, are_first: bool) -> None:
+        """Count tokens that came together, `seconds` after the previous ones or after the request's arrival."""
+        self.generated_tokens += count
+        if are_first:
+            self._first_token.observe(seconds)
+            return
+        for _ in range(count):
+            self._token_gap.observe(seconds / count)
+
+    def count_reply(self, stats: Stats, tokens_counted: int) -> None:
+        """Count a finished reply, of whose tokens `count_tokens` has already had `tokens_counted`."""
+        self.generated_tokens += stats.generated_tokens - tokens_counted
+        self._prompt_tokens += stats.prompt_tokens
+        self._cached_tokens += stats.cached_tokens
+        self._inference_secs += stats.prefill_secs + stats.decode_secs
+        self._queue.observe(stats.queue_secs)
+
     def collect(self) -> Iterator[Metric]:
-        uptime, requests, status = self.uptime, self.successful + self.failed, self._status()
-        counters = [
-            ("requests", "Requests that have ended.", requests),
-            ("requests_successful", "Requests that were answered in full.", self.successful),
+        """Give the current values. Prometheus's registry calls this at each scrape."""
+        status = self._status()
+        for name, meaning, value in self._counters():
+            yield CounterMetricFamily(f"prism_{name}", meaning, value)
+        for name, meaning, value in self._gauges(status):
+            yield GaugeMetricFamily(f"prism_{name}", meaning, value)
+
+        faults = CounterMetricFamily("prism_faults", "Requests that a fault ended.", labels=["cause"])
+        for kind, count in self.faults.items():
+            faults.add_metric([kind], count)
+        yield faults
+
+        sessions = GaugeMetricFamily("prism_sessions", "Open sessions.", labels=["state"])
+        states = [session.state for session in status.sessions] if status else []
+        for state in get_args(SessionState):
+            sessions.add_metric([state], states.count(state))
+        yield sessions
+
+    def _counters(self) -> list[tuple[str, str, float]]:
+        return [
+            ("requests", "Requests that have ended.", self.requests),
+            ("requests_successful", "Requests that were answered in full.", self.requests - self.failed),
             ("requests_failed", "Requests that were refused, failed or were given up by the client.", self.failed),
             ("tokens_generated", "Tokens generated.", self.generated_tokens),
-            ("prompt_tokens", "Tokens in the prompts of finished replies.", self.prompt_tokens),
-            ("cached_tokens", "Those of them that were not computed again.", self.cached_tokens),
-            ("inference_seconds", "Time spent on finished replies, without queueing.", self.inference_secs),
-            ("uptime_seconds", "Time since the server started.", uptime),
+            ("prompt_tokens", "Tokens in the prompts of finished replies.", self._prompt_tokens),
+            ("cached_tokens", "Those of them that were not computed again.", self._cached_tokens),
+            ("inference_seconds", "Time spent on finished replies, without queueing.", self._inference_secs),
+            ("uptime_seconds", "Time since the server started.", self.uptime),
         ]
-        gauges = [
-            ("requests_per_second", "The mean since the server started.", requests / uptime),
-            ("tokens_per_second", "The mean since the server started.", self.generated_tokens / uptime),
-            ("mean_latency_seconds", "The mean time of a request.", self._request_secs / max(requests, 1)),
-            ("error_rate", "The share of requests that failed.", self.failed / max(requests, 1)),
+
+    def _gauges(self, status: Status | None) -> list[tuple[str, str, float]]:
+        return [
+            ("requests_per_second", "The mean since the server started.", self.requests / self.uptime),
+            ("tokens_per_second", "The mean since the server started.", self.generated_tokens / self.uptime),
+            ("mean_latency_seconds", "The mean time of a request.", self._request_secs / max(self.requests, 1)),
+            ("error_rate", "The share of requests that failed.", self.failed / max(self.requests, 1)),
             ("requests_in_flight", "Requests that are running or waiting.", self.in_flight),
             ("queued", "Calls that wait for a session.", status.queued if status else 0),
             ("memory_used_bytes", "Weights and caches.", status.memory_used if status else 0),
         ]
-        yield from (CounterMetricFamily(f"prism_{name}", meaning, value) for name, meaning, value in counters)
-        yield from (GaugeMetricFamily(f"prism_{name}", meaning, value) for name, meaning, value in gauges)
-        faults = CounterMetricFamily("prism_faults", "Requests that a fault ended.", labels=["cause"])
-        for cause, count in self.faults.items():
-            faults.add_metric([cause], count)
-        sessions = GaugeMetricFamily("prism_sessions", "Open sessions.", labels=["state"])
-        for state in _STATES:
-            sessions.add_metric([state], sum(one.state == state for one in status.sessions) if status else 0)
-        yield from (faults, sessions)

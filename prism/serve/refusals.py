@@ -1,10 +1,7 @@
-"""Every way in which a request can fail, as a client sees it."""
+"""Every way in which a request can fail, before a dialect writes it for the client."""
 
 import traceback
 from dataclasses import dataclass, field, replace
-from typing import Literal
-
-import msgspec
 
 from prism.actors.log import log
 from prism.errors import ContextOverflow, InvalidReply, ModelError, Overloaded, PrismError, RejectedInput, SessionFault
@@ -12,56 +9,63 @@ from prism.errors import ContextOverflow, InvalidReply, ModelError, Overloaded, 
 RETRY_SOON = {"retry-after": "1"}
 NO_RETRY = {"x-should-retry": "false"}  # OpenAI's clients would repeat a long generation twice
 
-_FIELDS: dict[str | None, str] = {"schema": "response_format", "template_options": "chat_template_kwargs"}
-
-
-class NativeError(msgspec.Struct, omit_defaults=True):
-    error: str
-    message: str = ""
-    routes: list[str] = []
-
-
-class ErrorDetail(msgspec.Struct):
-    message: str
-    type: Literal["invalid_request_error", "server_error"]
-    param: str | None
-    code: str | None
-
-
-class OpenAIError(msgspec.Struct):
-    error: ErrorDetail
-
 
 @dataclass(eq=False)
 class Refusal(Exception):
-    status: int
-    message: str
-    param: str | None = None
-    code: str | None = None
-    headers: dict[str, str] = field(default_factory=dict)
+    """Raise it to answer a request with an error."""
 
-    def openai(self) -> OpenAIError:
-        kind: Literal["invalid_request_error", "server_error"]
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
-        return OpenAIError(ErrorDetail(self.message, kind, self.param, self.code))
+    status: int
+    """The HTTP status. 422 is for valid JSON of the wrong shape."""
+    message: str
+    """What went wrong, in words that are safe to show the client."""
+    param: str | None = None
+    """The field or option at fault."""
+    code: str | None = None
+    """A word for the client's code to test."""
+    headers: dict[str, str] = field(default_factory=dict)
+    """More headers for the response."""
+
+
+@dataclass(eq=False)
+class UnknownRoute(Refusal):
+    """No route has the request's path."""
+
+    status: int = 404
+    message: str = "there is no such route"
+    code: str | None = "not_found"
+    routes: list[str] = field(default_factory=list)
+    """The routes that do exist."""
 
 
 def server_full() -> Refusal:
-    """The answer when a queue, or the memory for bodies, has no room."""
+    """Return the answer for when a queue, or the memory for bodies, has no room."""
     return Refusal(503, "the server is full; try again soon", code="overloaded", headers=RETRY_SOON)
 
 
+def shutting_down() -> Refusal:
+    """Return the answer for a request that a draining server will not finish."""
+    return Refusal(503, "the server is shutting down", code="shutting_down", headers=RETRY_SOON)
+
+
+def model_unavailable() -> Refusal:
+    """Return the answer for when no session can be started."""
+    return Refusal(503, "the model is not available", code="unavailable", headers=RETRY_SOON)
+
+
 def refusal_for(error: BaseException) -> Refusal:
-    """Only messages that were written about the request are passed on. Others can hold paths or an actor's output."""
+    """Translate any error.
+
+    Only messages that were written about the request are passed on. Others can hold paths or an actor's output.
+    """
     match error:
         case BaseExceptionGroup():
             return refusal_for(error.exceptions[0])
         case Refusal():
-            return replace(error)  # without its traceback, whose frames hold the request's body
+            return replace(error)  # a copy has no traceback, whose frames hold the request's body
         case ContextOverflow():
             return Refusal(400, str(error), code="context_length_exceeded")
         case RejectedInput():
-            return Refusal(400, str(error), _FIELDS.get(error.option, error.option))
+            return Refusal(400, str(error), error.option)
         case Overloaded():
             return server_full()
         case SessionFault():
@@ -72,7 +76,7 @@ def refusal_for(error: BaseException) -> Refusal:
         case ModelError():
             return Refusal(500, "the model could not run this request", code="model_error", headers=NO_RETRY)
         case PrismError():
-            return Refusal(503, "the model is not available", code="unavailable", headers=RETRY_SOON)
+            return model_unavailable()
     *_, (frame, line) = traceback.walk_tb(error.__traceback__)
     log().error("internal_error", kind=type(error).__name__, module=frame.f_globals.get("__name__"), line=line)
     return Refusal(500, "the server failed on this request", headers=NO_RETRY)

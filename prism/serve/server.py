@@ -1,4 +1,4 @@
-"""The life of a server process: answer at once, load, serve, and on a signal drain and leave."""
+"""The life of a server process: answer at once, load the model, serve, and drain on a signal."""
 
 import signal
 import socket
@@ -9,84 +9,90 @@ from typing import Any
 
 import anyio
 import uvicorn
+from anyio.abc import TaskGroup
 
 from prism.actors.log import log
 from prism.errors import PrismError
 from prism.serve.app import App
-from prism.serve.connections import KEEP_ALIVE_SECONDS, Connection
+from prism.serve.connections import KEEP_ALIVE_SECONDS, HttpConnection
 from prism.serve.listening import url_of
 
 
 class _Uvicorn(uvicorn.Server):
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()  # it would raise the signal again before the model had been closed
+        return nullcontext()  # uvicorn would raise the signal again before the model had been closed
 
 
-async def run(
-    app: App,
-    model: AbstractAsyncContextManager[object],
-    listener: socket.socket,
-    drain_secs: float,
-    on_loaded: Callable[[], None],
-    *,
-    max_connections: int,
-    client_timeout: float,
-) -> int:
-    """Serve until SIGTERM or SIGINT, and give that signal. A second one cuts the drain short."""
-    protocol: Any = partial(Connection, limit=max_connections, client_timeout=client_timeout)
-    config = uvicorn.Config(
-        app,
-        http=protocol,  # on h11, since httptools would take a header of any size
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-    )
-    server, drained, loading = _Uvicorn(config), anyio.Event(), anyio.CancelScope()
-    received: list[int] = []
-    failure: PrismError | None = None
-    loaded = False
+class HttpServer:
+    """Runs an `App` on uvicorn, on a socket that is already listening."""
 
-    async def listen() -> None:
-        await server.serve([listener])
+    def __init__(
+        self, app: App, listener: socket.socket, *, max_connections: int, client_timeout: float, drain_timeout: float
+    ) -> None:
+        protocol: Any = partial(HttpConnection, limit=max_connections, client_timeout=client_timeout)
+        config = uvicorn.Config(
+            app,
+            http=protocol,  # on h11, since httptools would take a header of any size
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        )
+        self._uvicorn = _Uvicorn(config)
+        self._app = app
+        self._listener = listener
+        self._drain_timeout = drain_timeout
+        self._signals_received: list[signal.Signals] = []
+        self._is_loaded = False
+
+    async def run(self, model: AbstractAsyncContextManager[object], on_loaded: Callable[[], None]) -> signal.Signals:
+        """Enter `model` and serve until SIGTERM or SIGINT, which is returned. A second signal cuts the drain short."""
+        drained = anyio.Event()
+        loading = anyio.CancelScope()
+        failure: PrismError | None = None
+        with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._serve, drained)
+                group.start_soon(self._handle_signals, signals, group, loading)
+                log().info("listening", url=url_of(self._listener))
+                try:
+                    with loading:
+                        async with model:
+                            self._is_loaded = True
+                            on_loaded()
+                            log().info("ready", url=url_of(self._listener))
+                            await drained.wait()
+                except PrismError as error:
+                    failure = error  # raised outside the task group, which would wrap it
+                    group.start_soon(self._drain, 0)
+                await drained.wait()
+                group.cancel_scope.cancel()
+        if failure:
+            raise failure
+        log().info("stopped")
+        return self._signals_received[0]
+
+    async def _serve(self, drained: anyio.Event) -> None:
+        await self._uvicorn.serve([self._listener])
         drained.set()
 
-    async def stop(seconds: float) -> None:
-        app.drain(seconds)
-        server.should_exit = True
-        await anyio.sleep(seconds + 1)
-        for connection in list(server.server_state.connections):  # whose clients have stopped reading
-            connection.transport.abort()
-
-    async def obey(signals: AsyncIterator[signal.Signals]) -> None:
-        async for number in signals:
-            log().info("draining", signal=number.name, secs=(seconds := 0 if received else drain_secs))
-            received.append(number)
-            group.start_soon(stop, seconds)
-            if not loaded:
+    async def _handle_signals(
+        self, signals: AsyncIterator[signal.Signals], group: TaskGroup, loading: anyio.CancelScope
+    ) -> None:
+        async for received in signals:
+            seconds = 0 if self._signals_received else self._drain_timeout
+            log().info("draining", signal=received.name, secs=seconds)
+            self._signals_received.append(received)
+            group.start_soon(self._drain, seconds)
+            if not self._is_loaded:
                 loading.cancel()
 
-    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-        async with anyio.create_task_group() as group:
-            group.start_soon(listen)
-            group.start_soon(obey, signals)
-            log().info("listening", url=url_of(listener))
-            try:
-                with loading:
-                    async with model:
-                        loaded = True
-                        on_loaded()
-                        log().info("ready", url=url_of(listener))
-                        await drained.wait()
-            except PrismError as error:
-                failure = error
-                group.start_soon(stop, 0)
-            await drained.wait()
-            group.cancel_scope.cancel()
-    if failure:
-        raise failure
-    log().info("stopped")
-    return received[0]
+    async def _drain(self, seconds: float) -> None:
+        self._app.drain(seconds)
+        self._uvicorn.should_exit = True
+        await anyio.sleep(seconds + 1)
+        for connection in list(self._uvicorn.server_state.connections):  # their clients have stopped reading
+            connection.transport.abort()

@@ -177,7 +177,7 @@ async def test_two_nodes_serve_as_one_machine_does(slow):
 
 async def test_the_builder_under_serve_deploy(slow, tmp_path):
     (keys := tmp_path / "keys").write_text("k\n")
-    args = {"model": str(slow), "replicas": 2, "max_sessions": 2, "max_queue": 1, "timeout": 10}
+    args = {"model": str(slow), "replicas": 2, "max_sessions": 2, "max_queue": 1, "timeout": 10, "hang_timeout": 20}
     application = {"import_path": "prism.serve.ray.application:build", "args": args | {"api_key_file": str(keys)}}
     (config := tmp_path / "serve.yaml").write_text(json.dumps({"applications": [application]}))
     with two_nodes(dashboard=True), serving(slow) as single:

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 
 import prism
 from prism.serve import App
-from prism.serve.settings import gather_keys
+from prism.serve.keys import gather_keys
 from tests.support.server import chat_body, hosting
 
 

@@ -1,159 +1,121 @@
-"""`/v1/chat/completions`"""
+"""The route `/v1/chat/completions`, and its replies."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
-from msgspec import Meta
 
-from prism.messages import MAX_MESSAGES, Message
-from prism.options.calls import CallOptions
-from prism.replies import Event, ReasoningDelta, Reply, Stats, TextDelta, Token, ToolCallDelta
-from prism.serve.backend import Events
-from prism.serve.call import Call
-from prism.serve.fields import Natural, clamped
-from prism.serve.openai.common import (
-    Chunks,
+from prism.messages import FunctionCall, ToolCall
+from prism.replies import Event, ReasoningDelta, Reply, TextDelta, Token, ToolCallDelta, message_of
+from prism.serve.backend import BackendStream
+from prism.serve.exchange import HttpExchange
+from prism.serve.model_calls import run_call
+from prism.serve.openai.chat_request import ChatRequest
+from prism.serve.openai.messages import conversation
+from prism.serve.openai.shared_response import (
     Envelope,
-    FinishReason,
-    Generation,
+    Envelopes,
+    OpenAIFinishReason,
     Usage,
-    agreed,
     finish_reason,
-    logprob,
-    spelling,
+    finite_logprob,
+    token_text,
 )
-from prism.serve.openai.messages import ChatMessage, FunctionCall, ToolCall, conversation
-from prism.serve.openai.tools import Function, FunctionChoice, Tool, ToolChoice, tool_options
-from prism.serve.refusals import Refusal
 
-_REASONING_BUDGETS = {"minimal": 128, "low": 512, "medium": 2048}
+EXAMPLE = {"model": "default", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 8}
 
 
-class ChatRequest(Generation, kw_only=True):
-    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
-    tools: list[Tool] | None = None
-    tool_choice: ToolChoice | None = None
-    parallel_tool_calls: bool | None = None
-    functions: list[Function] | None = None
-    function_call: FunctionChoice | None = None
-    logprobs: bool | None = None
-    top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    think: bool | Natural | None = None
-    enable_thinking: bool | None = None
-    thinking_token_budget: Natural | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    continue_final_message: bool | None = None
-    add_generation_prompt: bool | None = None
+class TopLogprob(msgspec.Struct):
+    """A token, and how likely it was."""
 
-    def _think(self, model_reasons: bool) -> bool | int | None:
-        enabled = (self.chat_template_kwargs or {}).get("enable_thinking")
-        if not isinstance(enabled, bool | None):
-            raise Refusal(400, "chat_template_kwargs.enable_thinking must be true or false", "chat_template_kwargs")
-        # An effort is a limit, which a model that never reasons keeps.
-        effort = self.reasoning_effort if model_reasons else None
-        wanted: bool | None = agreed(
-            think=None if self.think is None else bool(self.think),
-            enable_thinking=self.enable_thinking,
-            chat_template_kwargs=enabled,
-            reasoning_effort=None if effort is None else effort != "none",
-        )
-        own_budget = None if isinstance(self.think, bool) else self.think
-        budget: int | None = agreed(think=own_budget, thinking_token_budget=self.thinking_token_budget)
-        if budget is not None and wanted is not False:
-            return clamped(budget)
-        return _REASONING_BUDGETS.get(effort or "", wanted)
-
-    def _template_options(self) -> dict[str, Any]:
-        variables = {name: value for name, value in (self.chat_template_kwargs or {}).items() if value is not None}
-        variables.pop("enable_thinking", None)
-        effort = self.reasoning_effort
-        if effort and variables.setdefault("reasoning_effort", effort) != effort:
-            raise Refusal(400, "reasoning_effort and chat_template_kwargs disagree", "reasoning_effort")
-        return variables
-
-    def _continues(self) -> bool:
-        continues = bool(agreed(continue_final_message=self.continue_final_message, prefix=self.messages[-1].prefix))
-        if continues and self.add_generation_prompt:
-            message = "add_generation_prompt starts a new message, so it cannot be true with continue_final_message"
-            raise Refusal(400, message, "add_generation_prompt")
-        if not continues and self.add_generation_prompt is False:
-            message = "add_generation_prompt can be false only with continue_final_message"
-            raise Refusal(400, message, "add_generation_prompt", "unsupported_parameter")
-        return continues
-
-    def _tool_options(self) -> CallOptions:
-        if self.functions and self.tools:
-            raise Refusal(400, "functions is the older form of tools; send only one of them", "functions")
-        if self.function_call and self.tool_choice:
-            raise Refusal(400, "function_call is the older form of tool_choice; send only one of them", "function_call")
-        choice = self.tool_choice or self.function_call
-        if self.functions:
-            return tool_options(self.functions, choice, parallel=False)  # their reply has room for one call
-        return tool_options([tool.function for tool in self.tools or []], choice, self.parallel_tool_calls)
-
-    def options(self, *, model_reasons: bool) -> CallOptions:
-        """The options of the call."""
-        if self.top_logprobs and not self.logprobs:
-            raise Refusal(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        options = self.shared_options() | self._tool_options()
-        options["max_tokens"] = self.token_limit(default=None)
-        options["think"] = self._think(model_reasons)
-        options["template_options"] = self._template_options()
-        options["continue_final_message"] = self._continues()
-        if self.logprobs:
-            options["logprobs"] = self.top_logprobs or True
-        return options
-
-
-class Likelihood(msgspec.Struct):
     token: str
+    """Its text."""
     logprob: float
+    """Its log-probability."""
     bytes: list[int]
+    """Its bytes, which may be only part of a character."""
 
 
-class TokenLogprobs(Likelihood):
-    top_logprobs: list[Likelihood]
+class TokenLogprobs(TopLogprob):
+    """A generated token, and how likely it and its alternatives were."""
+
+    top_logprobs: list[TopLogprob]
+    """The likeliest tokens at its position."""
 
 
 class ChatLogprobs(msgspec.Struct):
+    """The log-probabilities of a reply, or of one chunk."""
+
     content: list[TokenLogprobs]
+    """One entry for each generated token, including those of reasoning and tool calls."""
 
 
-class ReplyMessage(msgspec.Struct, omit_defaults=True):
+class ResponseMessage(msgspec.Struct, omit_defaults=True):
+    """The assistant's message."""
+
     role: Literal["assistant"]
+    """Who wrote it."""
     content: str | None
+    """The answer, which is null if the message has only calls."""
     reasoning_content: str = ""
+    """What the model wrote before its answer."""
     tool_calls: list[ToolCall] = []
+    """The calls that the model made."""
     function_call: FunctionCall | None = None
+    """The call that it made, if the request had the older `functions`."""
 
 
 class ChatChoice(msgspec.Struct):
+    """The answer to a conversation."""
+
     index: int
-    message: ReplyMessage
-    finish_reason: FinishReason
+    """It is always 0."""
+    message: ResponseMessage
+    """The assistant's message."""
+    finish_reason: OpenAIFinishReason
+    """Why it ended."""
     logprobs: ChatLogprobs | None
+    """It is null unless the request asked for it."""
 
 
 class ChatCompletion(Envelope, kw_only=True):
+    """The whole reply to a chat request."""
+
     choices: list[ChatChoice]
+    """There is always exactly one."""
     usage: Usage
+    """The tokens that the request used."""
 
 
 def _logprobs(tokens: list[Token]) -> ChatLogprobs:
-    def facts(token: Token) -> tuple[str, float, list[int]]:
-        return spelling(token), logprob(token), list(token.piece)
+    content = []
+    for token in tokens:
+        top = [TopLogprob(token_text(other), finite_logprob(other), list(other.piece)) for other in token.top]
+        content.append(TokenLogprobs(token_text(token), finite_logprob(token), list(token.piece), top))
+    return ChatLogprobs(content)
 
-    return ChatLogprobs([TokenLogprobs(*facts(one), [Likelihood(*facts(top)) for top in one.top]) for one in tokens])
+
+def _message(reply: Reply, body: ChatRequest) -> ResponseMessage:
+    calls = list(message_of(reply).tool_calls)
+    if not calls:
+        return ResponseMessage("assistant", reply.content, reply.reasoning)
+    if body.functions:
+        return ResponseMessage("assistant", reply.content or None, reply.reasoning, function_call=calls[0].function)
+    return ResponseMessage("assistant", reply.content or None, reply.reasoning, calls)
 
 
-def _delta(event: TextDelta | ReasoningDelta | ToolCallDelta, body: ChatRequest) -> Message:
+def _finish_reason(reply: Reply, body: ChatRequest) -> OpenAIFinishReason:
+    if body.functions and reply.finish_reason == "tool_calls":
+        return "function_call"
+    return finish_reason(reply)
+
+
+def _delta(event: TextDelta | ReasoningDelta | ToolCallDelta, body: ChatRequest) -> dict[str, Any]:
     if isinstance(event, TextDelta):
         return {"content": event.text}
     if isinstance(event, ReasoningDelta):
         return {"reasoning_content": event.text}
     function = {"arguments": event.arguments}
-    entry: Message = {"index": event.index}
+    entry: dict[str, Any] = {"index": event.index}
     if event.name is not None:  # only a call's first piece has these, because clients join strings
         function = {"name": event.name} | function
         entry |= {"id": event.id, "type": "function"}
@@ -162,53 +124,56 @@ def _delta(event: TextDelta | ReasoningDelta | ToolCallDelta, body: ChatRequest)
     return {"tool_calls": [entry | {"function": function}]}
 
 
-def _message(reply: Reply, body: ChatRequest) -> ReplyMessage:
-    calls = msgspec.convert(reply.tool_calls, list[ToolCall])
-    if not calls:
-        return ReplyMessage("assistant", reply.content, reply.reasoning)
-    if body.functions:
-        return ReplyMessage("assistant", reply.content or None, reply.reasoning, function_call=calls[0].function)
-    return ReplyMessage("assistant", reply.content or None, reply.reasoning, calls)
+class _ChatChunkWriter:
+    """Writes a reply's events to the client as chunks."""
 
-
-def _finish_reason(reply: Reply, body: ChatRequest) -> FinishReason:
-    if body.functions and reply.finish_reason == "tool_calls":
-        return "function_call"
-    return finish_reason(reply)
-
-
-async def chat(call: Call, body: ChatRequest) -> ChatCompletion | None:
-    """Answer a conversation, whole or as a stream of chunks."""
-    call.service.check_model(body.model)
-    options = body.options(model_reasons=call.backend.info.reasons)
-    stream = call.backend.stream(conversation(body.messages), cache_salt=call.salt(body.cache_salt), **options)
-    chunks = Chunks(call, body, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
-    if not body.stream:
-        reply = await call.generate(stream)
-        logprobs = _logprobs(reply.logprobs) if body.logprobs else None
-        choice = ChatChoice(0, _message(reply, body), _finish_reason(reply, body), logprobs)
-        return ChatCompletion(**chunks.head, choices=[choice], usage=Usage.of(reply))
-
-    tokens: list[Token] = []  # whose text has not been released yet
-
-    async def write(delta: Message, so_far: Events | Stats, reason: FinishReason | None = None) -> None:
-        blank = {"index": 0, "logprobs": None, "finish_reason": None}
-        role = (
-            b""
-            if call.started
-            else chunks.event(blank | {"delta": {"role": "assistant", "content": ""}}, so_far.prompt_tokens, 0)
+    def __init__(self, exchange: HttpExchange, body: ChatRequest) -> None:
+        self._exchange = exchange
+        self._body = body
+        self._envelopes = Envelopes(
+            exchange, body.stream_options, id_prefix="chatcmpl", object_name="chat.completion.chunk"
         )
-        choice = blank | {"delta": delta, "logprobs": _logprobs(tokens) if tokens else None, "finish_reason": reason}
-        tokens.clear()
-        await call.write(role + chunks.event(choice, so_far.prompt_tokens, so_far.generated_tokens))
+        self._unsent_tokens: list[Token] = []  # their log-probabilities go in the chunk that has their text
 
-    async def pass_on(event: Event, events: Events) -> None:
+    async def on_event(self, event: Event, stream: BackendStream) -> None:
         if isinstance(event, Token):
-            tokens.append(event)
+            self._unsent_tokens.append(event)
         else:
-            await write(_delta(event, body), events)
+            await self._write(_delta(event, self._body), stream.prompt_tokens, stream.generated_tokens)
 
-    reply = await call.generate(stream, pass_on)
-    await write({}, reply.stats, _finish_reason(reply, body))
-    await chunks.end(reply)
-    return None
+    async def finish(self, reply: Reply) -> None:
+        reason = _finish_reason(reply, self._body)
+        await self._write({}, reply.stats.prompt_tokens, reply.stats.generated_tokens, reason)
+        await self._exchange.write(self._envelopes.end_of_stream([reply]), last=True)
+
+    async def _write(
+        self, delta: dict[str, Any], prompt_tokens: int, generated_tokens: int, reason: OpenAIFinishReason | None = None
+    ) -> None:
+        data = b""
+        if not self._exchange.started:
+            role = {"role": "assistant", "content": ""}
+            first_choice = {"index": 0, "logprobs": None, "finish_reason": None, "delta": role}
+            data = self._envelopes.chunk(first_choice, prompt_tokens, 0)
+        logprobs = _logprobs(self._unsent_tokens) if self._unsent_tokens else None
+        self._unsent_tokens.clear()
+        choice = {"index": 0, "logprobs": logprobs, "finish_reason": reason, "delta": delta}
+        await self._exchange.write(data + self._envelopes.chunk(choice, prompt_tokens, generated_tokens))
+
+
+async def chat(exchange: HttpExchange, body: ChatRequest) -> ChatCompletion | None:
+    """Answer a conversation, whole or as a stream of chunks."""
+    exchange.service.check_model(body.model)
+    options = body.call_options(model_reasons=exchange.backend.info.reasons)
+    messages = conversation(body.messages)
+    call = exchange.backend.stream(messages, cache_salt=exchange.cache_salt(body.cache_salt), **options)
+    if body.stream:
+        writer = _ChatChunkWriter(exchange, body)
+        reply = await run_call(exchange, call, writer.on_event)
+        await writer.finish(reply)
+        return None
+
+    envelopes = Envelopes(exchange, body.stream_options, id_prefix="chatcmpl", object_name="chat.completion")
+    reply = await run_call(exchange, call)
+    logprobs = _logprobs(reply.logprobs) if body.logprobs else None
+    choice = ChatChoice(0, _message(reply, body), _finish_reason(reply, body), logprobs)
+    return envelopes.whole(ChatCompletion, [choice], [reply])

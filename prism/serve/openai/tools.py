@@ -9,52 +9,63 @@ from prism.serve.bodies import with_exact_numbers
 from prism.serve.refusals import Refusal
 
 
-class Function(msgspec.Struct, omit_defaults=True):
-    """A function that the model may call. `parameters` is a JSON Schema."""
+class FunctionDefinition(msgspec.Struct, omit_defaults=True):
+    """A function that the model may call."""
 
     name: str
+    """The name that a call gives."""
     description: str | None = None
+    """What it does, for the model to read."""
     parameters: dict[str, Any] | None = None
+    """The JSON Schema of its arguments."""
     strict: bool | None = None
+    """Whether a grammar holds its arguments to that schema."""
 
 
-class Tool(msgspec.Struct):
-    """OpenAI's other kind of tool, `custom`, takes free text, for which chat templates have no form."""
+class FunctionTool(msgspec.Struct):
+    """A tool that the model may call."""
 
     type: Literal["function"]
-    function: Function
+    """OpenAI's other type, `custom`, takes free text, for which chat templates have no form."""
+    function: FunctionDefinition
+    """What the tool is."""
 
 
 class FunctionName(msgspec.Struct):
     """One of the request's functions."""
 
     name: str
+    """Its name."""
 
 
 class NamedTool(msgspec.Struct, tag="function"):
     """One of the request's tools."""
 
     function: FunctionName
+    """Its function."""
 
 
 class AllowedTools(msgspec.Struct):
     """The tools that may be called, and whether one must be."""
 
     mode: Literal["auto", "required"]
-    tools: list[Tool]
+    """Whether a call is optional or required."""
+    tools: list[FunctionTool]
+    """The tools, of which only the names are read."""
 
 
 class AllowedChoice(msgspec.Struct, tag="allowed_tools"):
     """A `tool_choice` that keeps the model to some of the tools."""
 
     allowed_tools: AllowedTools
+    """Which tools those are."""
 
 
 ToolChoice: TypeAlias = Literal["none", "auto", "required"] | NamedTool | AllowedChoice
 FunctionChoice: TypeAlias = Literal["none", "auto"] | FunctionName
 
 
-def _only(allowed: AllowedTools, functions: list[Function]) -> list[Function]:
+def _allowed_functions(allowed: AllowedTools, functions: list[FunctionDefinition]) -> list[FunctionDefinition]:
     names = {tool.function.name for tool in allowed.tools}
     if unknown := names - {function.name for function in functions}:
         raise Refusal(400, f"tool_choice allows {min(unknown)!r:.200}, which is not one of the tools", "tool_choice")
@@ -66,15 +77,15 @@ def _only(allowed: AllowedTools, functions: list[Function]) -> list[Function]:
 
 
 def tool_options(
-    functions: list[Function], choice: ToolChoice | FunctionChoice | None, parallel: bool | None
+    functions: list[FunctionDefinition], choice: ToolChoice | FunctionChoice | None, parallel: bool | None
 ) -> CallOptions:
-    """The options of a call that offers these functions."""
+    """Return the options of a model call that offers these functions."""
     if isinstance(choice, AllowedChoice):
-        functions = _only(choice.allowed_tools, functions)
+        functions = _allowed_functions(choice.allowed_tools, functions)
         choice = choice.allowed_tools.mode
     if isinstance(choice, FunctionName):
         choice = NamedTool(choice)
-    tools = [Tool("function", function) for function in functions]
+    tools = [FunctionTool("function", function) for function in functions]
     return CallOptions(
         tools=with_exact_numbers(tools) or None,
         tool_choice=msgspec.to_builtins(choice),

@@ -1,5 +1,6 @@
 """The fields of OpenAI, vLLM and llama.cpp that would change a reply, and that a route does not implement."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from prism.serve.refusals import Refusal
@@ -48,9 +49,9 @@ def _changes_the_reply(name: str, value: object) -> bool:
     return name in _NEUTRAL_IF_EMPTY and bool(value)
 
 
-def check_supported(body: dict[str, Any], kind: type) -> None:
+def check_supported(body: Mapping[str, Any], body_type: type) -> None:
     """Refuse such a field, unless the route's own request type has it."""
-    own_fields = getattr(kind, "__struct_fields__", ())
+    own_fields = getattr(body_type, "__struct_fields__", ())
     for name, value in body.items():
         if name not in own_fields and _changes_the_reply(name, value):
             raise Refusal(400, f"{name} is not supported on this route", name, "unsupported_parameter")

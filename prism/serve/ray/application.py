@@ -3,108 +3,106 @@
 import asyncio
 import os
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
-from prism.actors.supervisor import Supervisor
 from prism.errors import RejectedInput
-from prism.options.template_file import template_source
-from prism.options.values import Positive, checked, parse_size
+from prism.options.declaring import refuse_unknown
+from prism.options.supervisor import SupervisorOptions, supervisor_config
 from prism.serve.app import App
+from prism.serve.keys import gather_keys
+from prism.serve.options import HttpOptions, server_config
+from prism.serve.ray.options import BuildOptions, DeploymentOptions, deployment_config, only
 from prism.serve.ray.replica import Replica
 from prism.serve.ray.replicas import Replicas
-from prism.serve.settings import Settings, gather_keys
 
-_QUIET = {"enable_access_log": False}  # the HTTP application logs each request itself
+_NO_ACCESS_LOG = {"enable_access_log": False}  # the HTTP application logs each request itself
 _UNLIMITED = 1_000_000  # it is each supervisor that says when it is full
+_DRAIN_SECONDS = 30
 
 
-def bind_replicas(model: str, count: int, options: dict[str, Any], drain_secs: float = 30) -> serve.Application:
-    """`options` are a supervisor's. `threads` and `memory` are what each replica asks Ray for."""
-    given = {name: value for name, value in options.items() if value is not None}
-    if "chat_template" in given:  # a file is read here, so that the replicas' nodes need no copy
-        given["chat_template"] = template_source(given["chat_template"])
-    try:
-        Supervisor(model, **given)  # it starts nothing, but a mistake shows here and not in a replica's log
-    except TypeError as error:
-        raise RejectedInput(f"unknown option {str(error).split()[-1]}") from None
-    asked = {"num_cpus": given.pop("threads", 1), "num_gpus": int(given.get("device") == "cuda")}
-    if "memory" in given:
-        asked["memory"] = parse_size(given.pop("memory"))
+def bind_replicas(model: str, count: int, **options: Unpack[SupervisorOptions]) -> serve.Application:
+    """Return a deployment of `count` replicas. `threads` and `memory` are what each of them asks Ray for."""
+    config = supervisor_config(options)  # so that a mistake shows here, and not in a replica's log
+    options["chat_template"] = config.chat_template  # the source, so that the replicas' nodes need no file
+    resources = {"num_cpus": config.threads or 1, "num_gpus": 1 if config.device == "cuda" else 0}
+    if config.memory:
+        resources["memory"] = config.memory
     router = RequestRouterConfig(
         request_router_class="prism.serve.ray.routing:PrefixRouter",
-        request_router_kwargs={"max_sessions": given.setdefault("max_sessions", 64)},
+        request_router_kwargs={"max_sessions": config.max_sessions},
     )
     deployment = serve.deployment(
         Replica,
         num_replicas=count,
-        ray_actor_options=asked,
+        ray_actor_options=resources,
         request_router_config=router,
         max_ongoing_requests=_UNLIMITED,
         health_check_period_s=2,
         health_check_timeout_s=10,
         graceful_shutdown_wait_loop_s=0.2,
-        graceful_shutdown_timeout_s=drain_secs,
+        graceful_shutdown_timeout_s=_DRAIN_SECONDS,
         max_constructor_retry_count=2,
-        logging_config=_QUIET,
+        logging_config=_NO_ACCESS_LOG,
     )
-    return deployment.bind(model, given)
+    return deployment.bind(model, options)
 
 
 class Gateway:
-    """Keys are read here, on the node, so that they never appear in a configuration that Ray shows."""
+    """The HTTP application as a deployment.
 
-    async def __init__(self, handle: DeploymentHandle, key_file: str | None, settings: dict[str, Any]) -> None:  # type: ignore[misc]
+    Keys are read here, on its node, so that they never appear in a configuration that Ray shows.
+    """
+
+    async def __init__(self, handle: DeploymentHandle, key_file: str | None, options: HttpOptions) -> None:  # type: ignore[misc]
         keys = gather_keys(os.environ.get("PRISM_API_KEY"), Path(key_file) if key_file else None)
-        if not keys and not settings.get("no_auth"):
+        if not keys and not options.get("no_auth"):
             raise RejectedInput("others can reach Ray's proxy, so give PRISM_API_KEY or api_key_file, or else no_auth")
-        replicas = Replicas()
         if keys:
-            settings = {"allowed_hosts": ["*"]} | settings
-        self._app = App(replicas, **settings, api_keys=keys, admin_key=os.environ.get("PRISM_ADMIN_KEY"))
+            options.setdefault("allowed_hosts", ["*"])  # a web page has no key, so DNS rebinding gains it nothing
+        replicas = Replicas()
+        self._app = App(replicas, api_keys=keys, admin_key=os.environ.get("PRISM_ADMIN_KEY"), **options)
 
-        async def follow() -> None:
+        async def follow_replicas() -> None:
             await replicas.attach(handle)
-            await replicas.watch()
+            await replicas.keep_refreshing()
 
-        self._follower = asyncio.create_task(follow())
+        self._follow_task = asyncio.create_task(follow_replicas())
 
     def __serve_build_asgi_app__(self) -> App:
+        """Give Ray the application to serve."""
         return self._app
 
 
-class _Layout(Settings):
-    model: str
-    replicas: Positive = 1
-    gateways: Positive = 1
-    api_key_file: str | None = None
-    chat_template_file: str | None = None
-
-
-def build(args: dict[str, Any]) -> serve.Application:
-    """`docs/ray.md` lists the arguments."""
+def build(args: BuildOptions) -> serve.Application:
+    """Return the gateways and the replicas behind them. Ray calls this with a configuration's `args` as one dict."""
     if args.keys() & {"api_keys", "api_key", "admin_key"}:
         raise RejectedInput(
             "Ray shows an application's arguments, so give keys in PRISM_API_KEY, PRISM_ADMIN_KEY or api_key_file"
         )
-    layout = checked({name: args[name] for name in _Layout.__struct_fields__ if name in args}, _Layout)
-    settings = {name: args[name] for name in Settings.__struct_fields__ if name in args}
-    options = {name: value for name, value in args.items() if name not in _Layout.__struct_fields__}
-    if layout.chat_template_file:
-        if "chat_template" in options:
+    refuse_unknown(args, BuildOptions)
+    config = deployment_config(only(DeploymentOptions, args))
+    http_options: HttpOptions = only(HttpOptions, args)
+    server_config(http_options)  # so that a mistake shows here, and not in a gateway's log
+    load_options: SupervisorOptions = only(SupervisorOptions, args)
+    if config.chat_template_file:
+        if "chat_template" in load_options:
             raise RejectedInput("give chat_template or chat_template_file, not both")
-        options["chat_template"] = Path(layout.chat_template_file)
-    # A lone gateway stays on the head node, so that losing any other costs only the requests that ran there.
-    place = {"resources": {"node:__internal_head__": 0.001}} if layout.gateways == 1 else {}
+        load_options["chat_template"] = Path(config.chat_template_file)
+
+    resources: dict[str, object] = {"num_cpus": 0}
+    if config.gateways == 1:  # on the head node, so that losing any other costs only the requests that ran there
+        resources["resources"] = {"node:__internal_head__": 0.001}
     gateway = serve.deployment(
         serve.ingress()(Gateway),
-        num_replicas=layout.gateways,
-        ray_actor_options={"num_cpus": 0, **place},
+        num_replicas=config.gateways,
+        ray_actor_options=resources,
         max_ongoing_requests=_UNLIMITED,
-        graceful_shutdown_timeout_s=30,
-        logging_config=_QUIET,
+        graceful_shutdown_timeout_s=_DRAIN_SECONDS,
+        logging_config=_NO_ACCESS_LOG,
     )
-    return gateway.bind(bind_replicas(layout.model, layout.replicas, options), layout.api_key_file, settings)
+    replicas = bind_replicas(config.model, config.replicas, **load_options)
+    return gateway.bind(replicas, config.api_key_file, http_options)

@@ -1,84 +1,91 @@
-"""Which replica gets a request: the one that holds its prefix, unless that one is overloaded."""
+"""Which replica gets a request: the one that has its prefix cached, unless that one is overloaded."""
 
-import hashlib
 import math
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from prism.messages import Message
+from prism.serve.ray.routing_keys import RoutingKeys, digest
 
-_REMEMBERED = 200_000  # prompts
-_RAW_PREFIX = 256  # characters or tokens
-_OVER_MEAN = 1.25  # how far above the mean load a replica still takes new conversations
-_CACHE_WORTH = 4  # and how many more requests a cached prefix is worth sharing its cores with
+_REMEMBERED_PROMPTS = 200_000
+_MAX_OVER_MEAN = 1.25  # how far above the mean load a replica still takes new conversations
+_CACHED_PREFIX_WORTH = 4  # how many more requests it is worth sharing the cores with, for a cached prefix
 _SENDING_SECONDS = 5.0
 
-
-def _digest(*parts: object) -> str:
-    return hashlib.blake2b(msgspec.json.encode(parts), digest_size=12).hexdigest()
-
-
-def chat_keys(messages: list[Message], salt: str | None) -> str:
-    """Digests of the conversation's opening, of this prompt, and of the prompt that the last reply answered."""
-    roles = [message["role"] for message in messages]
-    replies = [index for index, role in enumerate(roles) if role == "assistant"] or [len(roles)]
-    return " ".join(_digest(salt, messages[:end]) for end in (replies[0], len(roles), replies[-1]))
+# The ranks of replicas, best first.
+_HAS_PREFIX = 0
+_HAS_ROOM = 1
+_OVERLOADED = 2
 
 
-def raw_keys(prompt: str | Sequence[int], salt: str | None) -> str:
-    return " ".join([_digest(salt, prompt[:_RAW_PREFIX])] * 3)
+class _Assignment(NamedTuple):
+    replica_id: ReplicaID
+    expires_at: float
 
 
 class PrefixRouter(RequestRouter):  # type: ignore[misc]
-    """Ray's own consistent hashing leaves a replica only once it is full, and then forgets where a conversation went.
+    """Rendezvous hashing with bounded loads, so that routers mostly agree, and a memory of where prompts ran.
 
-    This is rendezvous hashing with bounded loads, so that routers mostly agree, and a memory of where prompts ran.
+    Ray's own consistent hashing leaves a replica only once it is full, and then forgets where a conversation went.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._holders: OrderedDict[str, ReplicaID] = OrderedDict()
-        # A request counts from the moment of choice, or a burst would go to one replica. If it is never sent it lapses.
-        self._placed: dict[str, tuple[ReplicaID, float]] = {}
+        self._replica_of_prompt: OrderedDict[str, ReplicaID] = OrderedDict()
+        # A request counts from the moment of choice, or a burst would go to one replica. It expires if it is not sent.
+        self._assignments: dict[str, _Assignment] = {}
 
     def initialize_state(self, *, max_sessions: int) -> None:
+        """Take the deployment's `request_router_kwargs`."""
         self._max_sessions = max_sessions
 
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest
     ) -> list[list[RunningReplica]]:
+        """Return the replicas in the order in which Ray should try them."""
         pending_request.routing_context.should_backoff = True
-        request, now = pending_request.metadata.internal_request_id, time.monotonic()
-        opening, *prompts = (pending_request.metadata.session_id or request).split()
-        self._placed = {key: place for key, place in self._placed.items() if place[1] > now and key != request}
-        loads = Counter(replica for replica, _ in self._placed.values())
-        bound = _OVER_MEAN * len(self._placed) / len(candidate_replicas)
-        holder = next((self._holders[prompt] for prompt in prompts if prompt in self._holders), None)
+        request_id = pending_request.metadata.internal_request_id
+        now = time.monotonic()
+        self._assignments.pop(request_id, None)  # Ray asks again if no replica took the request
+        self._assignments = {key: one for key, one in self._assignments.items() if one.expires_at > now}
+        loads = Counter(assignment.replica_id for assignment in self._assignments.values())
+        fair_load = _MAX_OVER_MEAN * len(self._assignments) / len(candidate_replicas)
 
-        def rank(replica: RunningReplica) -> tuple[int, int, str]:
-            load, holds = loads[replica.replica_id], replica.replica_id == holder
-            if load >= self._max_sessions or load > bound + _CACHE_WORTH * holds:
-                return 2, load, ""
-            return 1 - holds, 0, _digest(opening, replica.replica_id.unique_id)
+        hash_key = request_id
+        cached_on = None
+        if session_id := pending_request.metadata.session_id:  # a call to tokenize has none
+            keys = RoutingKeys.from_session_id(session_id)
+            hash_key = keys.opening
+            cached_on = self._replica_of_prompt.get(keys.prompt) or self._replica_of_prompt.get(keys.previous_prompt)
+
+        def rank(replica: RunningReplica) -> tuple[int, int | str]:
+            load = loads[replica.replica_id]
+            has_prefix = replica.replica_id == cached_on
+            max_load = fair_load + _CACHED_PREFIX_WORTH if has_prefix else fair_load
+            if load >= self._max_sessions or load > max_load:
+                return _OVERLOADED, load
+            if has_prefix:
+                return _HAS_PREFIX, 0
+            return _HAS_ROOM, digest(hash_key, replica.replica_id.unique_id)
 
         ranked = sorted(candidate_replicas, key=rank)
-        self._placed[request] = ranked[0].replica_id, now + _SENDING_SECONDS
+        self._assignments[request_id] = _Assignment(ranked[0].replica_id, now + _SENDING_SECONDS)
         return [[replica] for replica in ranked]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: object) -> None:
+        """Remember which replica took the request, and so will have its prompt cached."""
         metadata = pending_request.metadata
-        if metadata.internal_request_id in self._placed:  # or it has ended already
-            self._placed[metadata.internal_request_id] = replica_id, math.inf
+        if metadata.internal_request_id in self._assignments:  # otherwise it has already ended
+            self._assignments[metadata.internal_request_id] = _Assignment(replica_id, math.inf)
         if metadata.session_id:
-            self._holders[prompt := metadata.session_id.split()[1]] = replica_id
-            self._holders.move_to_end(prompt)
-            if len(self._holders) > _REMEMBERED:
-                self._holders.popitem(last=False)
+            prompt = RoutingKeys.from_session_id(metadata.session_id).prompt
+            self._replica_of_prompt[prompt] = replica_id
+            self._replica_of_prompt.move_to_end(prompt)
+            if len(self._replica_of_prompt) > _REMEMBERED_PROMPTS:
+                self._replica_of_prompt.popitem(last=False)
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
-        self._placed.pop(internal_request_id, None)
+        """Stop counting the request in its replica's load."""
+        self._assignments.pop(internal_request_id, None)
