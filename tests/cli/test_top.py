@@ -36,3 +36,15 @@ def test_it_follows_a_server_through_work_a_fault_and_its_end(slow):
         finally:
             terminal.close(force=True)
         assert terminal.exitstatus == 130
+
+
+def test_it_reaches_a_unix_socket_and_names_what_it_cannot_reach(tiny, tmp_path):
+    def top(*arguments):
+        return subprocess.run([PRISM, "top", *arguments, "--interval", "0.1"], capture_output=True, text=True)
+
+    with serving(tiny, "--uds", tmp_path / "s"):
+        assert "0 of 64 sessions busy" in top("--uds", tmp_path / "s").stdout
+    gone = top("--uds", tmp_path / "s")
+    assert gone.returncode == 1 and "does not answer" in gone.stderr
+    mistyped = top("127.0.0.1:99999")
+    assert mistyped.returncode == 2 and "not an address" in mistyped.stderr
