@@ -1,191 +1,246 @@
-"""Hold one load on a target, and record every request."""
+"""Run one level of load on a target, and record every request."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import aclosing, suppress
-from itertools import count, pairwise
+from itertools import count
 from time import perf_counter, process_time
 
 import anyio
 from anyio.abc import TaskGroup
 
 from prism.errors import PrismError, SessionFault
-from prism.load_testing.faults import SIGNALS, Exposure, Injector, schedule
-from prism.load_testing.plan import Plan, fault_kinds
-from prism.load_testing.report import Request
-from prism.load_testing.target import Call, ServerError, Talk, Target
-from prism.load_testing.work import Turn, Work
+from prism.load_testing.faults import SIGNALS, FaultCandidate, Injector, schedule
+from prism.load_testing.live_request import LiveRequest
+from prism.load_testing.plan import LoadPlan, OfferedLoad, fault_kinds
+from prism.load_testing.report import FaultRecord, RequestRecord
+from prism.load_testing.target import ServerError, Target, TargetClient
+from prism.load_testing.workload import UserTurn, Workload
 
-_SAMPLE_SECONDS = 0.5
-_AFTER_ERROR_SECONDS = 0.1  # or a server that refuses at once would be asked without end
+_MEMORY_SAMPLE_SECONDS = 0.5
+_AFTER_ERROR_SECONDS = 0.1  # or a server that refuses at once would be asked in a busy loop
+_MAX_DEFAULT_WARMUP_SECONDS = 5
+_DEFAULT_FAULT_RATE = 1 / 3
 
 
-def _conclude(call: Call) -> None:
-    request, heard = call.request, call.heard
-    call.ended = perf_counter()
-    request.total_secs = call.ended - call.due
-    if request.outcome != "ok":
-        request.generated_tokens = len(heard)
-    if moments := call.moments:
-        request.first_token_secs = moments[0] - call.due
-        request.longest_gap_secs = max((later - earlier for earlier, later in pairwise(moments)), default=None)
-    if len(heard) > 1:
-        request.per_token_secs = (heard[-1] - heard[0]) / (max(request.generated_tokens, len(heard)) - 1)
+def describe_error(error: PrismError) -> str:
+    """An error's message for a report. A fault's stderr is left out, since it could quote a prompt."""
+    return error.cause if isinstance(error, SessionFault) else str(error)
 
 
 class Driver:
-    """Its moments count from `began`."""
+    """Runs one level: its warm-up, its measured time and its drain. Its points in time count from `began`."""
 
-    def __init__(self, target: Target, work: Work, plan: Plan, sessions: int, rate: float | None) -> None:
-        self._target, self._work, self._plan = target, work, plan
-        self.sessions, self.rate, self.name = sessions, rate, rate or sessions
-        self.warmup = min(plan.duration / 10, 5) if plan.warmup is None else plan.warmup
-        self.end = self.warmup + plan.duration
-        self.began, self.elapsed, self.cpu_secs = perf_counter(), 0.0, 0.0
-        self.held = False  # for the whole duration
-        self.calls: list[Call] = []
-        self.latest: dict[int, Call] = {}  # of each session
+    def __init__(self, target: Target, workload: Workload, plan: LoadPlan, load: OfferedLoad) -> None:
+        self._target = target
+        self._workload = workload
+        self._plan = plan
+        self._conversation_numbers = count()
+        self.load = load
+        """The load of this level."""
+        self.level_key = load.rate or load.sessions
+        """What makes this level's random numbers differ from those of the others."""
+        default_warmup = min(plan.duration / 10, _MAX_DEFAULT_WARMUP_SECONDS)
+        self.warmup_secs: float = default_warmup if plan.warmup is None else plan.warmup
+        """The length of the warm-up, and so the time at which measuring starts."""
+        self.measuring_ends: float = self.warmup_secs + plan.duration
+        """The time at which measuring ends and the drain starts."""
+        self.began = perf_counter()
+        """When the level began, by `perf_counter`."""
+        self.injector = Injector(workload.random("victims", self.level_key), self.began)
+        """The injector of this level's faults."""
+        self.requests: list[LiveRequest] = []
+        """Every request so far."""
+        self.latest_requests: dict[int, LiveRequest] = {}
+        """The latest request of each session."""
         self.error_examples: dict[str, str] = {}
-        self.memory: dict[str, list[float]] = defaultdict(list)
-        self.injector = Injector(work.random("victims", self.name), self.began)
-        self._conversations = count()
+        """The message of the first error of each kind."""
+        self.memory_samples: dict[str, list[float]] = defaultdict(list)
+        """The samples of a session's memory, by kind."""
+        self.elapsed_secs = 0.0
+        """How long the level took, once it has ended."""
+        self.cpu_secs = 0.0
+        """The CPU time that this process used in that time."""
+        self.completed = False
+        """Whether the level ran to its end without being interrupted."""
 
     @property
     def now(self) -> float:
+        """The seconds since the level began."""
         return perf_counter() - self.began
 
     @property
     def backlog(self) -> int:
-        """Requests that are due, and have no session yet."""
-        return self._arrive.statistics().current_buffer_used
-
-    async def _until(self, moment: float) -> None:
-        await anyio.sleep(max(0, moment - self.now))
+        """The number of requests that are due and have no session yet."""
+        return self._arrivals_send.statistics().current_buffer_used
 
     async def run(self) -> None:
-        cpu = process_time()
-        self._arrive, self._arrivals = anyio.create_memory_object_stream[float](math.inf)
+        """Run the level. What has been recorded stays valid if this is cancelled."""
+        cpu_before = process_time()
+        self._arrivals_send, self._arrivals_receive = anyio.create_memory_object_stream[float](math.inf)
         try:
-            with anyio.move_on_after(self.end + self._plan.drain):
+            with anyio.move_on_after(self.measuring_ends + self._plan.drain):
                 async with anyio.create_task_group() as group:
-                    group.start_soon(self._watch_memory)
-                    group.start_soon(self._inject)
-                    if self.rate:
-                        await self._dispatch(group, self.rate)
+                    group.start_soon(self._sample_memory)
+                    group.start_soon(self._inject_faults)
+                    if self.load.rate:
+                        await self._dispatch_arrivals(group, self.load.rate)
                     else:
-                        for session in range(self.sessions):
-                            group.start_soon(self._converse, session)
-                    await self._until(self.end)
-            self.held = True
+                        for session in range(self.load.sessions):
+                            group.start_soon(self._run_session, session)
+                    await self._sleep_until(self.measuring_ends)
+            self.completed = True
         finally:
-            self.elapsed, self.cpu_secs = self.now, process_time() - cpu
-            with self._arrive, self._arrivals, suppress(anyio.WouldBlock, anyio.EndOfStream):
-                while True:
-                    _conclude(call := self._call(self._arrivals.receive_nowait()))
-                    call.request.queue_secs = call.request.total_secs
+            self.elapsed_secs = self.now
+            self.cpu_secs = process_time() - cpu_before
+            self._record_backlog()
 
-    async def _watch_memory(self) -> None:
-        await self._until(self.warmup)
-        while self.now < self.end:
-            for kind, size in (await self._target.memory()).items():
-                self.memory[kind].append(size)
-            await self._until(min(self.now + _SAMPLE_SECONDS, self.end))
+    async def _sleep_until(self, time: float) -> None:
+        await anyio.sleep(max(0, time - self.now))
 
-    async def _inject(self) -> None:
-        if kinds := fault_kinds(self._plan):
-            rate = self._plan.fault_rate or max(1 / 3, len(kinds) / self._plan.duration)
-            for moment, kind in schedule(kinds, rate, self._plan.duration, self._work.random("faults", self.name)):
-                await self._until(self.warmup + moment)
-                self.injector.inject(kind)
+    async def _sample_memory(self) -> None:
+        await self._sleep_until(self.warmup_secs)
+        while self.now < self.measuring_ends:
+            sample = await self._target.sample_memory()
+            for kind, size in sample.items():
+                self.memory_samples[kind].append(size)
+            await self._sleep_until(min(self.now + _MEMORY_SAMPLE_SECONDS, self.measuring_ends))
 
-    def _schedule(self, rate: float) -> Iterator[float]:
-        random, moment = self._work.random("arrivals", self.name), 0.0
-        for index in count(1):
-            if moment >= self.end:
-                return
-            yield moment
-            moment = moment + random.expovariate(rate) if self._plan.arrivals == "poisson" else index / rate
+    async def _inject_faults(self) -> None:
+        kinds = fault_kinds(self._plan)
+        if not kinds:
+            return
+        duration = self._plan.duration
+        rate = self._plan.fault_rate or max(_DEFAULT_FAULT_RATE, len(kinds) / duration)
+        for time, kind in schedule(kinds, rate, duration, self._workload.random("faults", self.level_key)):
+            await self._sleep_until(self.warmup_secs + time)
+            self.injector.inject(kind)
 
-    async def _dispatch(self, group: TaskGroup, rate: float) -> None:
+    def _arrival_times(self, rate: float) -> Iterator[float]:
+        random = self._workload.random("arrivals", self.level_key)
+        time = 0.0
+        arrivals = 0
+        while time < self.measuring_ends:
+            yield time
+            arrivals += 1
+            if self._plan.arrivals == "poisson":
+                time += random.expovariate(rate)
+            else:
+                time = arrivals / rate
+
+    async def _dispatch_arrivals(self, group: TaskGroup, rate: float) -> None:
         """Each arrival goes to a session that is ready for a turn, or to a new one, or else waits for one."""
-        opened = 0
-        with self._arrive:
-            for moment in self._schedule(rate):
-                await self._until(moment)
-                if opened < self.sessions and not self._arrive.statistics().tasks_waiting_receive:
-                    group.start_soon(self._converse, opened)
-                    opened += 1
-                self._arrive.send_nowait(moment)
+        sessions = 0
+        with self._arrivals_send:
+            for time in self._arrival_times(rate):
+                await self._sleep_until(time)
+                ready_sessions = self._arrivals_send.statistics().tasks_waiting_receive
+                if not ready_sessions and sessions < self.load.sessions:
+                    group.start_soon(self._run_session, sessions)
+                    sessions += 1
+                self._arrivals_send.send_nowait(time)
 
-    async def _due(self, think_secs: float) -> float | None:
-        """Wait for a session's next request, and give the moment that it is timed from."""
-        due = self.now + think_secs
-        if think_secs:
-            await self._until(min(due, self.end))
-        if self.rate:
-            return await anext(self._arrivals, None)
-        return due if due < self.end else None
+    def _record_backlog(self) -> None:
+        """Record the arrivals that never got a session, so that their waits count in the latencies."""
+        with self._arrivals_send, self._arrivals_receive, suppress(anyio.WouldBlock, anyio.EndOfStream):
+            while True:
+                request = self._new_request(self._arrivals_receive.receive_nowait())
+                request.finish()
+                request.record.queue_secs = request.record.total_secs
 
-    async def _converse(self, session: int) -> None:
-        share = 0.0 if self.rate else session / self.sessions  # of the first pause, so that sessions are out of step
-        for number in self._conversations:
-            seed, turns = self._work.conversation(self.name, number)
-            async with aclosing(self._target.talk(seed)) as talk:
+    async def _run_session(self, session: int) -> None:
+        """Hold one conversation after another, until no more requests are due."""
+        # Each session waits a different share of its first think time, so that they do not all send at once.
+        think_share = 0.0 if self.load.rate else session / self.load.sessions
+        for conversation in self._conversation_numbers:
+            seed, turns = self._workload.conversation(self.level_key, conversation)
+            async with aclosing(self._target.client(seed)) as client:
                 for index, turn in enumerate(turns):
-                    if (due := await self._due(share * turn.think_secs)) is None:
+                    due = await self._wait_until_due(think_share * turn.think_secs)
+                    if due is None:
                         return
-                    share, call = 1.0, self._call(due, session, number, index)
-                    if not await self._take_turn(talk, turn, call):
-                        await anyio.sleep(0 if self.rate else _AFTER_ERROR_SECONDS)
+                    think_share = 1.0
+                    request = self._new_request(due, session, conversation, index)
+                    if not await self._take_turn(client, turn, request):
+                        await anyio.sleep(0 if self.load.rate else _AFTER_ERROR_SECONDS)
                         break
 
-    def _call(
-        self, due: float, session: int | None = None, conversation: int | None = None, turn: int | None = None
-    ) -> Call:
-        request = Request(session=session, conversation=conversation, turn=turn, due=due, warmup=due < self.warmup)
-        self.calls.append(call := Call(request, self.began + due))
-        if session is not None:
-            self.latest[session] = call
-        return call
+    async def _wait_until_due(self, think_secs: float) -> float | None:
+        """Wait for a session's next request, and return when it was due, or None if there are no more."""
+        ready = self.now + think_secs
+        if think_secs:
+            await self._sleep_until(min(ready, self.measuring_ends))
+        if self.load.rate:
+            return await anext(self._arrivals_receive, None)
+        return ready if ready < self.measuring_ends else None
 
-    async def _take_turn(self, talk: Talk, turn: Turn, call: Call) -> bool:
-        """Whether the conversation can go on. A turn that a fault ended is sent again."""
-        victim = Exposure(call, talk, anyio.CancelScope())
+    def _new_request(
+        self, due: float, session: int | None = None, conversation: int | None = None, turn: int | None = None
+    ) -> LiveRequest:
+        in_warmup = due < self.warmup_secs
+        record = RequestRecord(session=session, conversation=conversation, turn=turn, due=due, warmup=in_warmup)
+        request = LiveRequest(record, self.began + due)
+        self.requests.append(request)
+        if session is not None:
+            self.latest_requests[session] = request
+        return request
+
+    async def _take_turn(self, client: TargetClient, turn: UserTurn, request: LiveRequest) -> bool:
+        """Send a turn, and again if a fault ends it. Return whether the conversation can go on."""
+        record = request.record
+        candidate = FaultCandidate(request, client, anyio.CancelScope())
         if self._plan.faults:
-            self.injector.expose(victim, turn.options["max_tokens"] or 0)
+            self.injector.add(candidate, turn.options["max_tokens"] or 0)
         try:
-            await self._attempt(talk, turn, call, victim.scope)
+            await self._attempt(client, turn, request, candidate.scope)
         finally:
-            signalled = call.request.fault in SIGNALS
-            fault = self.injector.settle(victim)
+            signalled = record.fault in SIGNALS  # even a signal that came too late to count has cost the actor
+            fault = self.injector.remove(candidate)
         if signalled:
             with suppress(PrismError):  # the latch stays, and the next request reports it
-                await talk.renew()
-        if not fault or call.request.outcome != "faulted":
-            return call.request.outcome == "ok"
-        if not signalled and await talk.stopped():
+                await client.replace_actor()
+        if not fault or record.outcome != "faulted":
+            return record.outcome == "ok"
+        if not signalled and await client.wait_until_stopped():
             fault.stop_secs = self.now - fault.at
-        again = self._call(self.now, call.request.session, call.request.conversation, call.request.turn)
-        again.request.retry = True
-        try:
-            await self._attempt(talk, turn, again, anyio.CancelScope())
-        finally:
-            if again.heard or again.request.outcome == "ok":
-                fault.recover_secs = again.request.due + (again.request.first_token_secs or 0) - fault.at
-        return again.request.outcome == "ok"
+        return await self._retry(client, turn, record, fault)
 
-    async def _attempt(self, talk: Talk, turn: Turn, call: Call, scope: anyio.CancelScope) -> None:
-        request, scope.deadline = call.request, anyio.current_time() + self._plan.timeout
+    async def _retry(self, client: TargetClient, turn: UserTurn, first: RequestRecord, fault: FaultRecord) -> bool:
+        request = self._new_request(self.now, first.session, first.conversation, first.turn)
+        record = request.record
+        record.retry = True
+        try:
+            await self._attempt(client, turn, request, anyio.CancelScope())
+        finally:
+            if request.piece_times or record.outcome == "ok":
+                fault.recover_secs = record.due + (record.first_token_secs or 0) - fault.at
+        return record.outcome == "ok"
+
+    async def _attempt(
+        self, client: TargetClient, turn: UserTurn, request: LiveRequest, scope: anyio.CancelScope
+    ) -> None:
+        """Send a turn once, and record its outcome. `scope` is cancelled by the timeout or by a `cancel` fault."""
+        record = request.record
+        scope.deadline = anyio.current_time() + self._plan.timeout
         try:
             with scope:
-                await talk.say(turn, call)
-            request.outcome = "ok" if call.digest else "cancelled" if request.fault == "cancel" else "timeout"
-            problem = f"the reply took over {self._plan.timeout:g} s"
+                await client.send(turn, request)
         except PrismError as error:
-            request.outcome = error.kind if isinstance(error, ServerError) else type(error).__name__
-            problem = error.cause if isinstance(error, SessionFault) else str(error)  # stderr could quote a prompt
+            record.outcome = error.kind if isinstance(error, ServerError) else type(error).__name__
+            self._keep_example(record, describe_error(error))
+        else:
+            if request.reply_digest:
+                record.outcome = "ok"
+            elif record.fault == "cancel":
+                record.outcome = "cancelled"
+            else:
+                record.outcome = "timeout"
+                self._keep_example(record, f"the reply took over {self._plan.timeout:g} s")
         finally:
-            _conclude(call)
-        if request.failed and request.outcome not in ("cancelled", "DeadlineExceeded") and request.fault not in SIGNALS:
-            self.error_examples.setdefault(request.outcome, problem)
+            request.finish()
+
+    def _keep_example(self, record: RequestRecord, message: str) -> None:
+        was_injected = record.fault in SIGNALS or record.outcome == "DeadlineExceeded"
+        if not was_injected:
+            self.error_examples.setdefault(record.outcome, message)

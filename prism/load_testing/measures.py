@@ -1,132 +1,174 @@
-"""From the record of a level to its figures."""
+"""Turn the timings of a level into its figures."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from prism.load_testing.driver import Driver
-from prism.load_testing.objective import LATENCIES, Limit, percentiles
-from prism.load_testing.report import RANKS, Fault, Level, Request, Spread, Verdict
-from prism.load_testing.target import Call
+from prism.load_testing.live_request import LiveRequest
+from prism.load_testing.objective import Limit, Samples, percentiles
+from prism.load_testing.report import FaultRecord, Level, RequestRecord, Spread, Verdict
 
-_THROUGHPUT_POINTS = 120
-
-
-def _spreads(samples: Mapping[str, Sequence[float]]) -> dict[str, Spread]:
-    def spread(values: Sequence[float]) -> Spread:
-        at = dict(zip(RANKS, percentiles(values, RANKS), strict=True))
-        ranks = {"p50": at[50], "p90": at[90], "p95": at[95], "p99": at[99], "max": at[100]}
-        return Spread(count=len(values), mean=float(np.mean(values)), **ranks, curve=list(at.items()))
-
-    return {name: spread(values) for name, values in samples.items() if len(values)}
+_CURVE_RANKS = (0, 5, 10, 20, 30, 40, 50, 60, 70, 80, 85, 90, 93, 95, 97, 98, 99, 99.5, 99.8, 99.9, 99.95, 99.99, 100)
+_MAX_THROUGHPUT_STEPS = 120
+_THROUGHPUT_STEPS_PER_SECOND = 2
 
 
-def _column(records: Iterable[Request | Fault], name: str) -> list[float]:
-    return [value for record in records if (value := getattr(record, name)) is not None]
+def _spread(samples: Samples) -> Spread:
+    curve = dict(zip(_CURVE_RANKS, percentiles(samples, _CURVE_RANKS), strict=True))
+    return Spread(
+        count=len(samples),
+        mean=float(np.mean(samples)),
+        p50=curve[50],
+        p90=curve[90],
+        p95=curve[95],
+        p99=curve[99],
+        max=curve[100],
+        curve=list(curve.items()),
+    )
 
 
-def _gaps(call: Call, since: float = 0) -> NDArray[np.float64]:
-    """Those that ended after `since`."""
-    moments = np.array(call.moments, float)
-    between: NDArray[np.float64] = np.diff(moments)[moments[1:] >= since]
-    return between
+def _spreads(samples_by_name: Mapping[str, Samples]) -> dict[str, Spread]:
+    return {name: _spread(samples) for name, samples in samples_by_name.items() if len(samples)}
 
 
-def _samples(calls: Sequence[Call], since: float) -> dict[str, Any]:
-    """What each limit of an objective is held against. Victims and retries are left to the times of faults."""
-    calls = [call for call in calls if call.request.undisturbed]
-    requests = [call.request for call in calls if call.due >= since]
-    whole = [request for request in requests if request.outcome == "ok" or request.given_up]
-    values: dict[str, Any] = {name: _column(requests, f"{name}_secs") for name in LATENCIES if name != "gap"}
-    values |= {
-        "gap": np.concatenate([[], *(_gaps(call, since) for call in calls)]),
-        "total": _column(whole, "total_secs"),
+def _column(records: Iterable[RequestRecord | FaultRecord], field: str) -> list[float]:
+    """The values of a field, in the records that have one."""
+    values = (getattr(record, field) for record in records)
+    return [value for value in values if value is not None]
+
+
+def _gaps(request: LiveRequest, since: float = 0) -> NDArray[np.float64]:
+    """The gaps between the pieces of a reply, of those that ended after `since`."""
+    ends = np.array(request.wait_ends, float)
+    gaps: NDArray[np.float64] = np.diff(ends)[ends[1:] >= since]
+    return gaps
+
+
+def _latencies(requests: Sequence[LiveRequest], since: float) -> dict[str, Samples]:
+    records = [request.record for request in requests if request.due >= since]
+    # An error cuts a request short, and its total time would flatter the target.
+    not_cut_short = [record for record in records if record.outcome == "ok" or record.given_up]
+    return {
+        "queue": _column(records, "queue_secs"),
+        "first_token": _column(records, "first_token_secs"),
+        "gap": np.concatenate([[], *(_gaps(request, since) for request in requests)]),
+        "longest_gap": _column(records, "longest_gap_secs"),
+        "per_token": _column(records, "per_token_secs"),
+        "total": _column(not_cut_short, "total_secs"),
     }
-    return {name: values[name] for name in LATENCIES} | {"errors": [request.failed for request in requests]}
 
 
-def _is_good(call: Call, objective: list[Limit]) -> bool:
-    for limit in objective:
-        if limit.measure != "errors":
-            own = _gaps(call).tolist() if limit.measure == "gap" else _column([call.request], f"{limit.measure}_secs")
-            if (limit.value(own) or 0) > limit.most:
-                return False
-    return True
+def _meets(request: LiveRequest, limit: Limit) -> bool:
+    """Whether a request that finished is within a limit when it is taken alone."""
+    if limit.measure == "errors":
+        return True
+    samples = _gaps(request) if limit.measure == "gap" else _column([request.record], f"{limit.measure}_secs")
+    value = limit.statistic(samples)
+    return value is None or value <= limit.most
 
 
-def _verdict(limit: Limit, values: Sequence[float]) -> Verdict:
-    value = limit.value(values)
+def _is_good(request: LiveRequest, objective: list[Limit]) -> bool:
+    return request.record.outcome == "ok" and all(_meets(request, limit) for limit in objective)
+
+
+def _verdict(limit: Limit, samples: Samples) -> Verdict:
+    value = limit.statistic(samples)
     met = value is not None and value <= limit.most
     return Verdict(measure=limit.measure, percentile=limit.percentile, limit=limit.most, value=value, met=met)
 
 
-def _fairness(requests: Iterable[Request]) -> float | None:
-    """Jain's index of the tokens that each session got for a second of waiting: 1 is even, and 1/n is one alone."""
-    totals: dict[int, NDArray[np.float64]] = defaultdict(lambda: np.zeros(2))
-    for request in requests:
-        if request.session is not None and request.undisturbed:
-            totals[request.session] += request.generated_tokens, request.total_secs
-    rates = np.array([tokens / seconds for tokens, seconds in totals.values()])
-    return float(rates.sum() ** 2 / (len(rates) * (rates**2).sum())) if rates.any() else None
+def _fairness(records: Iterable[RequestRecord]) -> float | None:
+    """Jain's index of the tokens that each session got for each second that it waited."""
+    tokens: dict[int, int] = defaultdict(int)
+    seconds: dict[int, float] = defaultdict(float)
+    for record in records:
+        if record.session is not None and record.is_bystander:
+            tokens[record.session] += record.generated_tokens
+            seconds[record.session] += record.total_secs
+    speeds = [tokens[session] / seconds[session] for session in tokens if seconds[session]]
+    if not any(speeds):
+        return None
+    return sum(speeds) ** 2 / (len(speeds) * sum(speed**2 for speed in speeds))
 
 
-def _arrived(calls: Sequence[Call], edges: NDArray[np.float64]) -> NDArray[np.float64]:
-    """The tokens between each two moments. A piece of a reply may hold several."""
-    moments = np.concatenate([[], *(call.heard for call in calls)])
-    sizes = [call.request.generated_tokens / max(len(call.heard), 1) for call in calls]
-    return np.histogram(moments, edges, weights=np.repeat(sizes, [len(call.heard) for call in calls]))[0].astype(float)
+def _tokens_between(requests: Sequence[LiveRequest], edges: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The tokens that arrived between each two neighbouring times. A reply's are shared evenly among its pieces."""
+    answered = [request for request in requests if request.piece_times]
+    times = np.concatenate([[], *(request.piece_times for request in answered)])
+    piece_counts = [len(request.piece_times) for request in answered]
+    piece_sizes = [request.record.generated_tokens / len(request.piece_times) for request in answered]
+    tokens, _ = np.histogram(times, edges, weights=np.repeat(piece_sizes, piece_counts))
+    return tokens.astype(float)
 
 
-def _rates(calls: Sequence[Call], since: float, seconds: float) -> tuple[float, float]:
-    """Requests that ended well, and tokens that came, in each second of a window."""
+def _requests_per_sec(requests: Sequence[LiveRequest], since: float, seconds: float) -> float:
     if not seconds:
-        return 0.0, 0.0
-    ended = sum(call.request.outcome == "ok" and since <= (call.ended or 0) < since + seconds for call in calls)
-    return ended / seconds, float(_arrived(calls, np.array([since, since + seconds]))[0]) / seconds
+        return 0.0
+    ends = [request.ended for request in requests if request.ended and request.record.outcome == "ok"]
+    return sum(since <= end < since + seconds for end in ends) / seconds
+
+
+def _tokens_per_sec(requests: Sequence[LiveRequest], since: float, seconds: float) -> float:
+    if not seconds:
+        return 0.0
+    (tokens,) = _tokens_between(requests, np.array([since, since + seconds]))
+    return float(tokens) / seconds
+
+
+def _throughput(driver: Driver) -> list[tuple[float, float]]:
+    """The middle of each step of time, and the tokens a second in that step."""
+    steps = 1 + int(min(_MAX_THROUGHPUT_STEPS, _THROUGHPUT_STEPS_PER_SECOND * driver.elapsed_secs))
+    edges, step_secs = np.linspace(0, driver.elapsed_secs, steps + 1, retstep=True)
+    middles = edges[1:] - step_secs / 2
+    rates = _tokens_between(driver.requests, driver.began + edges) / step_secs
+    return list(zip(middles.tolist(), rates.tolist(), strict=True))
+
+
+def _fault_times(faults: list[FaultRecord]) -> dict[str, dict[str, Spread]]:
+    times: dict[str, dict[str, Spread]] = {}
+    for kind in sorted({fault.kind for fault in faults}):
+        of_kind = [fault for fault in faults if fault.kind == kind]
+        times[kind] = _spreads({name: _column(of_kind, f"{name}_secs") for name in ("notice", "stop", "recover")})
+    return times
 
 
 def summarise(driver: Driver, objective: list[Limit]) -> Level:
-    calls, faults, since = driver.calls, driver.injector.faults, driver.began + driver.warmup
-    seconds = max(0, min(driver.elapsed, driver.end) - driver.warmup)
-    measured = [call.request for call in calls if not call.request.warmup]
-    finished = [request for request in measured if request.outcome == "ok"]
-    values = _samples(calls, since)
-    verdicts = [_verdict(limit, values[limit.measure]) for limit in objective]
-    requests, tokens = _rates(calls, since, seconds)
-    good = _rates(
-        [call for call in calls if call.request.outcome == "ok" and _is_good(call, objective)], since, seconds
-    )
-    edges, step = np.linspace(0, driver.elapsed, int(min(_THROUGHPUT_POINTS, 2 * driver.elapsed)) + 2, retstep=True)
-    by_kind = {kind: [fault for fault in faults if fault.kind == kind] for kind in sorted({f.kind for f in faults})}
+    """The figures of a level that has ended or was interrupted."""
+    since = driver.began + driver.warmup_secs
+    seconds = max(0, min(driver.elapsed_secs, driver.measuring_ends) - driver.warmup_secs)
+    measured = [request.record for request in driver.requests if not request.record.warmup]
+    finished = [record for record in measured if record.outcome == "ok"]
+    good = [request for request in driver.requests if _is_good(request, objective)]
+
+    # The objective applies only to bystanders. What a fault costs its own request is in the fault's times.
+    latencies = _latencies([request for request in driver.requests if request.record.is_bystander], since)
+    samples = latencies | {"errors": [record.failed for record in measured if record.is_bystander]}
+    verdicts = [_verdict(limit, samples[limit.measure]) for limit in objective]
+
     return Level(
-        sessions=driver.sessions,
-        rate=driver.rate,
-        warmup_secs=driver.warmup,
+        sessions=driver.load.sessions,
+        rate=driver.load.rate,
+        warmup_secs=driver.warmup_secs,
         measured_secs=seconds,
-        outcomes=dict(Counter(request.outcome for request in measured)),
-        errors=dict(Counter(request.outcome for request in measured if request.failed)),
+        outcomes=dict(Counter(record.outcome for record in measured)),
+        errors=dict(Counter(record.outcome for record in measured if record.failed)),
         error_examples=driver.error_examples,
-        requests_per_sec=requests,
-        tokens_per_sec=tokens,
-        good_requests_per_sec=good[0],
-        good_tokens_per_sec=good[1],
+        requests_per_sec=_requests_per_sec(driver.requests, since, seconds),
+        tokens_per_sec=_tokens_per_sec(driver.requests, since, seconds),
+        good_requests_per_sec=_requests_per_sec(good, since, seconds),
+        good_tokens_per_sec=_tokens_per_sec(good, since, seconds),
         fairness=_fairness(measured),
-        tester_cpu=driver.cpu_secs / driver.elapsed,
+        tester_cpu=driver.cpu_secs / driver.elapsed_secs,
         objective=verdicts,
-        objective_met=all(verdict.met for verdict in verdicts) if verdicts and driver.held else None,
-        latency=_spreads({name: values[name] for name in LATENCIES}),
+        objective_met=all(verdict.met for verdict in verdicts) if verdicts and driver.completed else None,
+        latency=_spreads(latencies),
         tokens=_spreads({name: _column(finished, f"{name}_tokens") for name in ("prompt", "cached", "generated")}),
-        memory=_spreads(driver.memory),
-        fault_times={
-            kind: _spreads({name: _column(own, f"{name}_secs") for name in ("notice", "stop", "recover")})
-            for kind, own in by_kind.items()
-        },
-        throughput=list(
-            zip((edges[1:] - step / 2).tolist(), (_arrived(calls, driver.began + edges) / step).tolist(), strict=True)
-        ),
-        faults=faults,
-        requests=[call.request for call in calls],
+        memory=_spreads(driver.memory_samples),
+        fault_times=_fault_times(driver.injector.faults),
+        throughput=_throughput(driver),
+        faults=driver.injector.faults,
+        requests=[request.record for request in driver.requests],
     )

@@ -1,169 +1,200 @@
-"""The options of a load test, and the small notations that they are written in."""
+"""The options of a load test, and the loads and faults that they ask for."""
 
-import math
+import os
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
-from random import Random
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar, cast, get_args
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypedDict, TypeVar, cast, get_args
 
 from msgspec import Meta
 
 from prism.errors import RejectedInput
-from prism.options.supervisor import MAX_SESSIONS
-from prism.options.values import checked
+from prism.options.declaring import Option, config_base, configured
+from prism.options.supervisor import MAX_SESSIONS, TextOrPath
 
 T = TypeVar("T", int, float)
 
-FaultKind: TypeAlias = Literal["kill", "hang", "cancel", "deadline", "slow"]
+InjectedFault: TypeAlias = Literal["kill", "hang", "cancel", "deadline", "slow"]
 Switch: TypeAlias = Literal["auto", "on", "off"]
-Draw: TypeAlias = Callable[[Random], float]
 
 MAX_SECONDS = 7 * 24 * 3600
 MAX_RATE = 10_000
 MAX_TOKENS = 1 << 20
 MAX_TURNS = 2000
-_Pause = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
-_Period = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]
-_NUMBER = r"(\d{1,9}(?:\.\d*)?|\.\d+)"
+
+_DEFAULT_SESSIONS = 8
+_DEFAULT_SESSION_LIMIT = 64
+_RATE_SWEEP_DIVISORS = (8, 4, 2)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    sessions: int | str | None = None
-    """Concurrent sessions, or a list such as 1,4,16. By default 8; with --rate or --search it is the most, and 64."""
+def _comma_separated(value: object) -> object:
+    """A list as the text that the command line takes for it."""
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
 
-    rate: float | str | None = None
-    """Requests a second, or a list, sent on schedule however slow the replies are."""
 
-    arrivals: Literal["poisson", "constant"] = "poisson"
-    """How --rate spaces its requests."""
+def _number_or_text(kind: type[T]) -> Callable[[object], object]:
+    """The command line gives every value as text. A report holds one that is a single number as that number."""
 
-    sweep: bool = False
-    """Double the load, up to --sessions or --rate."""
+    def convert(value: object) -> object:
+        if isinstance(value, str):
+            with suppress(ValueError):
+                return kind(value)
+        return _comma_separated(value)
 
-    search: bool = False
-    """Find the most sessions that meet --slo."""
+    return convert
 
-    slo: str = ""
-    """The objective, such as first_token:p99=2s,gap:p99=200ms."""
 
-    duration: _Period = 30.0
-    """Seconds to measure each load for."""
+def _path_text(path: object) -> object:
+    return os.fspath(path) if isinstance(path, os.PathLike) else path
 
-    warmup: _Pause | None = None
-    """Seconds before that, which are left out. By default a tenth of --duration, and at most 5."""
 
-    drain: _Pause = 10.0
-    """Seconds after it, in which running requests may finish."""
+class LoadTestOptions(TypedDict, total=False):
+    """The keywords of `LoadTest`, which are also the flags of `prism load`. None always means the default."""
 
-    timeout: _Period = 120.0
-    """Seconds after which a request counts as failed."""
+    sessions: Annotated[int | str | Sequence[int] | None, Option(convert=_number_or_text(int), kept_as=int | str)]
+    """The number of concurrent sessions, or a list such as 1,4,16. By default it is 8. With `rate` or `search` it is
+    the most sessions to use, which is 64 by default."""
 
-    prompts: str | None = None
-    """A file of your own prompts: text, or JSON Lines of chat messages or ShareGPT."""
+    rate: Annotated[float | str | Sequence[float] | None, Option(convert=_number_or_text(float), kept_as=float | str)]
+    """The number of requests a second, or a list of rates. Requests are sent on schedule, however slow the replies
+    are."""
 
-    prompt_tokens: int | str = "32-96"
-    """The length of a made-up message: 64, 32-96 (uniform), 64~16 (log-normal) or exp:64."""
+    arrivals: Annotated[Literal["poisson", "constant"] | None, Option("poisson")]
+    """How `rate` spaces its requests."""
 
-    output_tokens: int | str = "32-96"
-    """The length of a reply, written likewise."""
+    sweep: Annotated[bool | None, Option(False)]
+    """Tests several loads in turn, each twice the one before, up to `sessions` or `rate`."""
 
-    turns: int | str = "1-4"
-    """The turns in a made-up conversation, written likewise."""
+    search: Annotated[bool | None, Option(False)]
+    """Finds the most sessions that meet `slo`."""
 
-    think_time: float | str = 0.0
-    """Seconds between a reply and the next message, written likewise."""
+    slo: Annotated[str | Sequence[str] | None, Option("", convert=_comma_separated, kept_as=str)]
+    """The service-level objective, as a list of limits such as first_token:p99=2s,gap:p99=200ms."""
 
-    prefix_tokens: Annotated[int, Meta(ge=0, le=MAX_TOKENS)] = 0
+    duration: Annotated[float | None, Option(30.0, Meta(gt=0, le=MAX_SECONDS))]
+    """The seconds for which each load is measured."""
+
+    warmup: Annotated[float | None, Option(limits=Meta(ge=0, le=MAX_SECONDS))]
+    """The seconds of load before measuring starts. By default it is a tenth of `duration`, and at most 5."""
+
+    drain: Annotated[float | None, Option(10.0, Meta(ge=0, le=MAX_SECONDS))]
+    """The seconds after measuring ends, in which running requests may finish."""
+
+    timeout: Annotated[float | None, Option(120.0, Meta(gt=0, le=MAX_SECONDS))]
+    """The seconds after which a request fails."""
+
+    prompts: Annotated[TextOrPath | None, Option(convert=_path_text, kept_as=str)]
+    """A file of your own prompts, as text, or as JSON Lines of chat messages or ShareGPT."""
+
+    prompt_tokens: Annotated[int | str | None, Option("32-96", convert=_number_or_text(int))]
+    """The length of a generated message: 64 (constant), 32-96 (uniform), 64~16 (log-normal) or exp:64 (exponential)."""
+
+    output_tokens: Annotated[int | str | None, Option("32-96", convert=_number_or_text(int))]
+    """The length of a reply, in the same forms as `prompt_tokens`."""
+
+    turns: Annotated[int | str | None, Option("1-4", convert=_number_or_text(int))]
+    """The number of turns in a generated conversation, in the same forms as `prompt_tokens`."""
+
+    think_time: Annotated[float | str | None, Option(0.0, convert=_number_or_text(float))]
+    """The seconds between a reply and the next message, in the same forms as `prompt_tokens`."""
+
+    prefix_tokens: Annotated[int | None, Option(0, Meta(ge=0, le=MAX_TOKENS))]
     """The length of a system prompt that all conversations share."""
 
-    ignore_eos: Switch = "auto"
-    """Make every reply as long as --output-tokens. `auto` does so for made-up messages."""
+    ignore_eos: Annotated[Switch | None, Option("auto")]
+    """Makes every reply as long as `output_tokens`. `auto` does so unless you give `prompts`."""
 
-    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
-    """By default, the model's or the server's own."""
+    temperature: Annotated[float | None, Option(limits=Meta(ge=0, le=100))]
+    """The sampling temperature. By default it is the model's or the server's own."""
 
-    faults: str = ""
-    """Any of kill, hang, cancel, deadline and slow, with commas between."""
+    faults: Annotated[str | Sequence[InjectedFault] | None, Option("", convert=_comma_separated, kept_as=str)]
+    """The faults to inject, as a list of any of kill, hang, cancel, deadline and slow."""
 
-    fault_rate: Annotated[float, Meta(gt=0, le=100)] | None = None
-    """Faults a second. By default one in 3 seconds, or enough for one of each kind."""
+    fault_rate: Annotated[float | None, Option(limits=Meta(gt=0, le=100))]
+    """The number of faults a second. By default there is one every 3 seconds, or enough for one of each kind."""
 
-    check: Switch = "auto"
-    """Run each conversation again alone, and compare the replies. `auto` does so with --faults."""
+    check: Annotated[Switch | None, Option("auto")]
+    """Runs each conversation again alone, and compares the replies. `auto` does so if you give `faults`."""
 
-    seed: Annotated[int, Meta(ge=0)] = 0
+    seed: Annotated[int | None, Option(0, Meta(ge=0))]
     """The same seed gives the same messages, arrivals and schedule of faults."""
 
-    model_name: str | None = None
-    """The model to ask a URL for. By default, the first that it lists."""
+    model_name: Annotated[str | None, Option()]
+    """The model to ask a server for. By default it is the first that the server lists."""
 
 
-def as_plan(options: Mapping[str, Any]) -> Plan:
-    names = [field.name for field in fields(Plan)]
-    if unknown := options.keys() - names:
-        raise RejectedInput(f"unknown option {min(unknown)!r}; the options are {', '.join(names)}")
-    lists = {name: ",".join(map(str, value)) for name, value in options.items() if isinstance(value, list | tuple)}
-    paths = {"prompts": str(path)} if (path := options.get("prompts")) else {}
-    return checked({**options, **lists, **paths}, Plan)
+class LoadPlan(config_base(LoadTestOptions), frozen=True):  # type: ignore[misc, call-arg]
+    """The checked `LoadTestOptions`, each as a field. Get one from `as_plan`."""
+
+
+def as_plan(given: Mapping[str, Any]) -> LoadPlan:
+    """Check the names, types and limits of a caller's `LoadTestOptions`. Raises `RejectedInput`."""
+    return configured(given, LoadTestOptions, LoadPlan)
+
+
+class OfferedLoad(NamedTuple):
+    """The load of one level."""
+
+    sessions: int
+    """The number of sessions. With a rate, it is the most that may run at once."""
+    rate: float | None = None
+    """The requests a second, or None if each session sends a request when its last reply has ended."""
+
+    def __str__(self) -> str:
+        if self.rate is not None:
+            return f"{self.rate:g} requests/s"
+        return "1 session" if self.sessions == 1 else f"{self.sessions} sessions"
 
 
 def _items(value: object) -> list[str]:
     return [item.strip() for item in str(value).lower().split(",") if item.strip()]
 
 
-def _levels(name: str, value: object, kind: type[T], most: int) -> list[T]:
+def _sorted_numbers(name: str, value: object, kind: type[T], most: int) -> list[T]:
     try:
-        levels = sorted({kind(item) for item in _items(value)})
+        numbers = sorted({kind(item) for item in _items(value)})
     except ValueError:
-        levels = []
-    if not levels or not all(0 < level <= most for level in levels):
-        raise RejectedInput(f"{name} cannot be {value!r:.60}: expected numbers above 0 and up to {most}, such as 1,2,4")
-    return levels
+        numbers = []
+    if not numbers or not all(0 < number <= most for number in numbers):
+        noun = "whole numbers" if kind is int else "numbers"
+        reason = f"{name} cannot be {value!r:.60}: expected {noun} above 0 and up to {most}, such as 1,2,4"
+        raise RejectedInput(reason, name)
+    return numbers
 
 
-def loads(plan: Plan) -> list[tuple[int, float | None]]:
-    """The sessions and the rate of each level. For a search, its upper bound."""
-    default = 64 if plan.search or plan.rate is not None else 8
-    sessions = _levels("sessions", default if plan.sessions is None else plan.sessions, int, MAX_SESSIONS)
-    if plan.search and (plan.rate is not None or plan.sweep or sessions[1:] or not plan.slo.strip(", ")):
-        raise RejectedInput("a search needs an slo, and takes no rate, sweep or list of sessions")
+def _session_counts(plan: LoadPlan) -> list[int]:
+    if plan.sessions is not None:
+        return _sorted_numbers("sessions", plan.sessions, int, MAX_SESSIONS)
+    if plan.search or plan.rate is not None:
+        return [_DEFAULT_SESSION_LIMIT]
+    return [_DEFAULT_SESSIONS]
+
+
+def loads(plan: LoadPlan) -> list[OfferedLoad]:
+    """The loads to test, lightest first. A search has one, which is its upper bound. Raises `RejectedInput`."""
+    counts = _session_counts(plan)
+    if plan.search and (plan.rate is not None or plan.sweep or len(counts) > 1 or not _items(plan.slo)):
+        raise RejectedInput("a search needs an slo, and takes no rate, sweep or list of sessions", "search")
+
     if plan.rate is None:
-        doubling = [1 << power for power in range(sessions[-1].bit_length())] if plan.sweep else []
-        return [(count, None) for count in sorted({*sessions, *doubling})]
-    if sessions[1:]:
-        raise RejectedInput("with a rate, sessions is one number: the most at once")
-    rates = _levels("rate", plan.rate, float, MAX_RATE)
-    halves = [rates[-1] / 2**power for power in range(4)] if plan.sweep else []
-    return [(sessions[0], rate) for rate in sorted({*rates, *halves})]
+        if plan.sweep:
+            counts += [2**power for power in range(counts[-1].bit_length())]
+        return [OfferedLoad(count) for count in sorted(set(counts))]
+
+    if len(counts) > 1:
+        raise RejectedInput("with a rate, sessions is one number: the most at once", "sessions")
+    rates = _sorted_numbers("rate", plan.rate, float, MAX_RATE)
+    if plan.sweep:
+        rates += [rates[-1] / divisor for divisor in _RATE_SWEEP_DIVISORS]
+    return [OfferedLoad(counts[0], rate) for rate in sorted(set(rates))]
 
 
-def fault_kinds(plan: Plan) -> list[FaultKind]:
+def fault_kinds(plan: LoadPlan) -> list[InjectedFault]:
+    """The faults to inject. `slow-reader` is another name for `slow`. Raises `RejectedInput`."""
+    known = get_args(InjectedFault)
     kinds = [re.sub(r"[ _-]?reader$", "", kind) for kind in _items(plan.faults)]
-    if unknown := set(kinds) - set(get_args(FaultKind)):
-        raise RejectedInput(f"unknown fault {min(unknown)!r:.60}; the faults are {', '.join(get_args(FaultKind))}")
+    if unknown := set(kinds) - set(known):
+        raise RejectedInput(f"unknown fault {min(unknown)!r:.60}; the faults are {', '.join(known)}", "faults")
     if plan.fault_rate and not kinds:
-        raise RejectedInput("fault_rate needs faults, such as kill,hang,cancel")
-    return cast("list[FaultKind]", kinds)
-
-
-def distribution(name: str, value: object, least: float, most: float) -> Draw:
-    """Its draws lie between `least` and `most`."""
-    text = str(value).lower().replace(" ", "")
-    match = re.fullmatch(rf"exp:{_NUMBER}|{_NUMBER}(?:([-~]){_NUMBER})?", text)
-    first, second = (float(match[1] or match[2]), float(match[4] or 0)) if match else (math.nan, 0)
-    if not match or not least <= first <= most or (match[3] == "-" and not first <= second <= most):
-        forms = "N, LOW-HIGH, MEAN~DEVIATION or exp:MEAN"
-        raise RejectedInput(f"{name} cannot be {value!r:.60}: expected {forms}, from {least} to {most}")
-
-    def draw(random: Random) -> float:
-        if match[3] == "-":
-            whole = isinstance(least, int)  # so that rounding leaves both ends their full share
-            return random.uniform(first - whole / 2, second + whole / 2)
-        if match[3] == "~" and first:
-            variance = math.log1p((second / first) ** 2)
-            return random.lognormvariate(math.log(first) - variance / 2, math.sqrt(variance))
-        return first * random.expovariate(1) if match[1] else first
-
-    return lambda random: min(max(draw(random), least), most)
+        raise RejectedInput("fault_rate needs faults, such as kill,hang,cancel", "fault_rate")
+    return cast("list[InjectedFault]", kinds)

@@ -2,74 +2,96 @@
 
 from collections import defaultdict
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from itertools import islice
 from time import perf_counter
 
 import anyio
 
 from prism.errors import DeadlineExceeded, PrismError
 from prism.load_testing.driver import Driver
-from prism.load_testing.report import Request
-from prism.load_testing.target import Call, Talk, Target
-from prism.load_testing.work import Turn, Work
+from prism.load_testing.live_request import LiveRequest
+from prism.load_testing.report import RequestRecord
+from prism.load_testing.target import Target, TargetClient
+from prism.load_testing.workload import UserTurn, Workload
 
-_CONTROL_ROUNDS = 4
+_CONTROL_CONVERSATIONS_PER_SESSION = 4
 
 
-async def ask(talk: Talk, turn: Turn, timeout: float) -> bytes | None:
-    """The digest of a reply that is not measured."""
-    call = Call(Request(due=0, warmup=True), perf_counter())
+async def send_unmeasured(client: TargetClient, turn: UserTurn, timeout: float) -> bytes | None:
+    """Send a turn that is no part of any level, and return the hash of its reply. Raises the target's errors."""
+    request = LiveRequest(RequestRecord(due=0, warmup=True), perf_counter())
     with anyio.move_on_after(timeout):
-        await talk.say(turn, call)
-        return call.digest
+        await client.send(turn, request)
+        return request.reply_digest
     raise DeadlineExceeded(f"no whole reply came in {timeout:g} s")
 
 
-@dataclass
 class SoloCheck:
-    target: Target
-    work: Work
-    timeout: float
-    driver: Driver
-    done: int = 0
+    """The check of the replies of a level that has ended."""
 
-    def __post_init__(self) -> None:
-        self._replies: dict[int, list[Call]] = defaultdict(list)  # of each conversation
-        self._solo: dict[int, list[bytes | None]] = {}
-        for call in self.driver.calls:
-            if call.digest and call.request.conversation is not None:
-                self._replies[call.request.conversation].append(call)
-        self.total = len(self._replies)
+    def __init__(self, target: Target, workload: Workload, driver: Driver, timeout: float) -> None:
+        self._target = target
+        self._workload = workload
+        self._driver = driver
+        self._timeout = timeout
+        # These two are by the number of the conversation.
+        self._answered: dict[int, list[LiveRequest]] = defaultdict(list)
+        self._solo_digests: dict[int, list[bytes | None]] = {}
+        for request in driver.requests:
+            if request.reply_digest and request.record.conversation is not None:
+                self._answered[request.record.conversation].append(request)
 
-    async def _play(self, number: int) -> list[bytes | None]:
-        seed, turns = self.work.conversation(self.driver.name, number)
-        async with aclosing(self.target.talk(seed)) as talk:
-            return [await ask(talk, turn, self.timeout) for _, turn in zip(self._replies[number], turns, strict=False)]
+    @property
+    def total(self) -> int:
+        """The number of conversations to check."""
+        return len(self._answered)
+
+    @property
+    def done(self) -> int:
+        """The number of conversations that have been checked."""
+        return len(self._solo_digests)
 
     async def run(self) -> None:
-        for number, calls in self._replies.items():
-            self._solo[number] = await self._play(number)
-            for call, digest in zip(calls, self._solo[number], strict=True):
-                call.request.solo = "same" if call.digest == digest else "different"
-                if call.digest != digest:
+        """Play each conversation alone, and write into its records whether the replies were the same."""
+        for conversation, requests in self._answered.items():
+            digests = await self._play(conversation)
+            self._solo_digests[conversation] = digests
+            for request, digest in zip(requests, digests, strict=True):
+                if request.reply_digest != digest:
+                    request.record.solo = "different"
                     break  # the later turns had another history
-            self.done += 1
+                request.record.solo = "same"
 
-    async def reproducible(self) -> bool:
-        """Whether load alone leaves replies as they are. On a server that batches requests, it often does not."""
-        differing = {call.request.conversation for call in self.driver.calls if call.request.solo == "different"}
-        sessions, same = len(self.driver.latest), True
-        numbers = iter(sorted(self._solo, key=lambda number: number not in differing)[: _CONTROL_ROUNDS * sessions])
+    async def is_reproducible(self) -> bool:
+        """Whether load alone leaves replies as they are. On a server that batches requests, it often does not.
 
-        async def play() -> None:
-            nonlocal same
-            for number in numbers:
+        If any reply differed from its solo run, this plays conversations together once more, without faults.
+        """
+        records = [request.record for request in self._driver.requests]
+        differing = {record.conversation for record in records if record.solo == "different"}
+        if not differing:
+            return True
+        sessions = len(self._driver.latest_requests)
+        differing_first = sorted(self._solo_digests, key=lambda conversation: conversation not in differing)
+        remaining = islice(differing_first, _CONTROL_CONVERSATIONS_PER_SESSION * sessions)
+        all_same = True
+
+        async def play_remaining() -> None:
+            nonlocal all_same
+            for conversation in remaining:
                 with suppress(PrismError):
-                    if await self._play(number) != self._solo[number]:
-                        same = False
+                    if await self._play(conversation) != self._solo_digests[conversation]:
+                        all_same = False
                         group.cancel_scope.cancel()
 
         async with anyio.create_task_group() as group:
-            for _ in range(sessions if differing else 0):
-                group.start_soon(play)
-        return same
+            for _ in range(sessions):
+                group.start_soon(play_remaining)
+        return all_same
+
+    async def _play(self, conversation: int) -> list[bytes | None]:
+        """The hashes of a conversation's replies, for as many turns as were answered under load."""
+        seed, turns = self._workload.conversation(self._driver.level_key, conversation)
+        answered_turns = islice(turns, len(self._answered[conversation]))
+        async with aclosing(self._target.client(seed)) as client:
+            return [await send_unmeasured(client, turn, self._timeout) for turn in answered_turns]

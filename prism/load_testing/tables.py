@@ -1,194 +1,151 @@
-"""A report in words and tables, for the terminal and the page alike."""
+"""A report in tables, for the terminal and the page alike."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from prism.load_testing.formatting import MISSING, Formatter, duration, mebibytes, number, optional, percentage
 from prism.load_testing.objective import LATENCIES
 from prism.load_testing.report import Level, Report, Spread, Verdict
 
-NONE = "\N{EN DASH}"
-_SATURATED = 0.8
 _STATISTICS = ("mean", "p50", "p90", "p99", "max")
-_SIZES = {"session": "A session's memory", "cache": "Its KV cache"}
-_FAULT_TIMES = {"notice": "noticed", "stop": "stopped", "recover": "recovered"}
+_MEMORY_LABELS = {"session": "A session's memory", "cache": "Its KV cache"}
+_FAULT_TIME_LABELS = {"notice": "noticed", "stop": "stopped", "recover": "recovered"}
+_OBJECTIVE_MARKS = {None: "", True: " \N{CHECK MARK}", False: " \N{BALLOT X}"}
+_OVERVIEW_LATENCIES = {
+    "First\ntoken\np50": ("first_token", "p50"),
+    "First\ntoken\np99": ("first_token", "p99"),
+    "Gap\np99": ("gap", "p99"),
+    "Gap\nmax": ("gap", "max"),
+}
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
+    """A table whose cells are ready to show."""
+
     header: list[str]
     rows: list[list[str]]
-    figures: bool = True  # so that they line up on the right
+    numeric: bool = True
+    """Whether the columns after the first hold figures, which line up on the right."""
 
 
-def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:.{3 if value >= 1 else 2}g}" if value >= 0.001 else "0"
+def _statistic(spreads: Mapping[str, Spread], measure: str, statistic: str) -> float | None:
+    return getattr(spreads[measure], statistic) if measure in spreads else None
 
 
-def seconds(value: float) -> str:
-    return f"{number(value)} s" if value >= 0.9995 else f"{number(1000 * value)} ms"
-
-
-def _size(value: float) -> str:
-    return f"{number(value / 2**20)} MiB"
-
-
-def _share(value: float) -> str:
-    return f"{number(100 * value)}%"
-
-
-def _shown(value: float | None, unit: Callable[[float], str]) -> str:
-    return NONE if value is None else unit(value)
-
-
-def _of(spreads: Mapping[str, Spread], name: str, statistic: str) -> float | None:
-    return getattr(spreads.get(name), statistic, None)
-
-
-def title(report: Report) -> str:
-    model = str(report.target.get("model", "no model")).rstrip("/").rpartition("/")[2]
-    return f"{model} at {report.target['url']}" if "url" in report.target else model
-
-
-def findings(report: Report) -> list[str]:
-    lines = ["Passed." if report.passed else f"Failed: {'; '.join(report.problems)}."]
-    if errors := sum((Counter(level.errors) for level in report.levels), Counter[str]()):
-        lines.append(f"Errors: {', '.join(f'{count:,} {kind}' for kind, count in errors.most_common())}.")
-    if report.most_sessions is not None and (report.plan.get("search") or len(report.levels) > 1):
-        limit = ", the most that were tried" * any(level.objective_met for level in report.levels[-1:])
-        lines.append(f"Most sessions that meet the objective: {report.most_sessions}{limit}.")
-    if report.plan.get("faults"):
-        lines.append(f"Faults injected: {report.faults_injected:,}. Bystanders harmed: {report.bystanders_harmed:,}.")
-    if report.plan.get("faults") or report.replies_checked:
-        checked, different = report.replies_checked, report.replies_different
-        lines.append(f"Replies checked against a solo run: {checked:,}. Different: {different:,}.")
-    if not report.reproducible:
-        lines.append(
-            "This server's replies change under load even with no faults, so a difference is not counted as harm."
-        )
-    for level in report.levels:
-        if level.tester_cpu > _SATURATED:
-            lines.append(
-                f"At {level.load}, the tester took {_share(level.tester_cpu)} of a core, and may be the limit."
-            )
-        if level.rate and any(request.session == level.sessions - 1 for request in level.requests):
-            lines.append(
-                f"At {level.load}, --sessions {level.sessions} was reached, so requests may have waited for one."
-            )
-        if not level.outcomes and not report.interrupted:
-            lines.append(f"At {level.load}, no request began after the warm-up. Try a longer --duration.")
-        if (count := level.outcomes.get("unfinished")) and not report.interrupted:
-            lines.append(f"At {level.load}, requests left unfinished after the drain: {count:,}.")
-    return lines
-
-
-def overview(levels: list[Level]) -> Table:
-    header = ["Load", "Done", "Errors", "Tokens/s", "Goodput", "First\ntoken\np50", "First\ntoken\np99", "Gap\np99"]
-    rows = [
-        [
-            level.load + {None: "", True: " \N{CHECK MARK}", False: " \N{BALLOT X}"}[level.objective_met],
-            f"{level.outcomes.get('ok', 0):,}",
-            f"{sum(level.errors.values()):,}",
-            number(level.tokens_per_sec),
-            number(level.good_tokens_per_sec),
-            *(
-                _shown(_of(level.latency, *cell), seconds)
-                for cell in (("first_token", "p50"), ("first_token", "p99"), ("gap", "p99"), ("gap", "max"))
-            ),
-        ]
-        for level in levels
-    ]
-    return Table([*header, "Gap\nmax"], rows)
-
-
-def _verdict(verdict: Verdict) -> list[str]:
-    rank = "max" if verdict.percentile == 100 else f"p{verdict.percentile:g}"
-    name, unit = (
-        ("Errors", _share) if verdict.measure == "errors" else (f"{LATENCIES[verdict.measure]}, {rank}", seconds)
-    )
-    return [name, unit(verdict.limit), _shown(verdict.value, unit), "met" if verdict.met else "MISSED"]
-
-
-def _rows(spreads: Mapping[str, Spread], names: Mapping[str, str], unit: Callable[[float], str]) -> list[list[str]]:
+def _overview_row(level: Level) -> list[str]:
+    latencies = [_statistic(level.latency, measure, statistic) for measure, statistic in _OVERVIEW_LATENCIES.values()]
     return [
-        [name, f"{spreads[key].count:,}", *(unit(getattr(spreads[key], statistic)) for statistic in _STATISTICS)]
-        for key, name in names.items()
-        if key in spreads
+        level.load + _OBJECTIVE_MARKS[level.objective_met],
+        f"{level.outcomes.get('ok', 0):,}",
+        f"{sum(level.errors.values()):,}",
+        number(level.tokens_per_sec),
+        number(level.good_tokens_per_sec),
+        *(optional(latency, duration) for latency in latencies),
     ]
 
 
-def summary(level: Level) -> str:
-    outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in sorted(level.outcomes.items())) or "none"
-    good = f", and {number(level.good_requests_per_sec)} within the objective" * bool(level.objective)
-    return (
-        f"Requests in {seconds(level.measured_secs)}: {outcomes}. Finished a second: {number(level.requests_per_sec)}"
-        f"{good}. Fairness: {_shown(level.fairness, number)}. The tester took {_share(level.tester_cpu)} of a core."
-    )
+def overview(levels: list[Level]) -> TextTable:
+    """The main figures, with a row for each level."""
+    header = ["Load", "Done", "Errors", "Tokens/s", "Goodput", *_OVERVIEW_LATENCIES]
+    return TextTable(header, [_overview_row(level) for level in levels])
 
 
-def details(level: Level) -> list[Table]:
-    measures = _rows(level.latency, LATENCIES, seconds)
-    measures += _rows(level.tokens, {name: f"{name.title()} tokens" for name in level.tokens}, number)
-    measures += _rows(level.memory, _SIZES, _size)
-    faults = [
-        row
-        for kind, spreads in level.fault_times.items()
-        for row in _rows(spreads, {key: f"{kind}: {name}" for key, name in _FAULT_TIMES.items()}, seconds)
-    ]
-    errors = [[kind, f"{level.errors.get(kind, 0):,}", text] for kind, text in level.error_examples.items()]
+def _verdict_row(verdict: Verdict) -> list[str]:
+    formatter: Formatter
+    if verdict.measure == "errors":
+        label = "Errors"
+        formatter = percentage
+    else:
+        rank = "max" if verdict.percentile == 100 else f"p{verdict.percentile:g}"
+        label = f"{LATENCIES[verdict.measure]}, {rank}"
+        formatter = duration
+    return [label, formatter(verdict.limit), optional(verdict.value, formatter), "met" if verdict.met else "MISSED"]
+
+
+def _spread_rows(spreads: Mapping[str, Spread], labels: Mapping[str, str], formatter: Formatter) -> list[list[str]]:
+    rows = []
+    for measure, label in labels.items():
+        if spread := spreads.get(measure):
+            cells = [formatter(getattr(spread, statistic)) for statistic in _STATISTICS]
+            rows.append([label, f"{spread.count:,}", *cells])
+    return rows
+
+
+def details(level: Level) -> list[TextTable]:
+    """A level's verdicts, measures, fault times and errors. A table that would have no rows is left out."""
+    measures = _spread_rows(level.latency, LATENCIES, duration)
+    measures += _spread_rows(level.tokens, {name: f"{name.title()} tokens" for name in level.tokens}, number)
+    measures += _spread_rows(level.memory, _MEMORY_LABELS, mebibytes)
+    fault_times = []
+    for kind, spreads in level.fault_times.items():
+        labels = {name: f"{kind}: {label}" for name, label in _FAULT_TIME_LABELS.items()}
+        fault_times += _spread_rows(spreads, labels, duration)
+    errors = [[kind, f"{level.errors.get(kind, 0):,}", message] for kind, message in level.error_examples.items()]
     tables = [
-        Table(["Objective", "Limit", "Measured", "Verdict"], list(map(_verdict, level.objective))),
-        Table(["Measure", "Count", *_STATISTICS], measures),
-        Table(["After a fault", "Count", *_STATISTICS], faults),
-        Table(["Error", "Count", "The first"], errors, figures=False),
+        TextTable(
+            ["Objective", "Limit", "Measured", "Verdict"], [_verdict_row(verdict) for verdict in level.objective]
+        ),
+        TextTable(["Measure", "Count", *_STATISTICS], measures),
+        TextTable(["After a fault", "Count", *_STATISTICS], fault_times),
+        TextTable(["Error", "Count", "The first"], errors, numeric=False),
     ]
     return [table for table in tables if table.rows]
 
 
-def _figures(level: Level) -> dict[str, tuple[float | None, Callable[[float], str]]]:
-    figures: dict[str, tuple[float | None, Callable[[float], str]]] = {
+def comparable_levels(first: Report, second: Report) -> list[tuple[Level, Level]]:
+    """The pairs of levels that have the same load. If there are none, it is the heaviest level of each report."""
+    if not first.levels or not second.levels:
+        return []
+    same_load = [(a, b) for a in first.levels for b in second.levels if a.load == b.load]
+    return same_load or [(first.levels[-1], second.levels[-1])]
+
+
+def _compared_figures(level: Level) -> dict[str, tuple[float | None, Formatter]]:
+    figures: dict[str, tuple[float | None, Formatter]] = {
         "Requests done": (level.outcomes.get("ok", 0), number),
         "Errors": (sum(level.errors.values()), number),
         "Requests/s": (level.requests_per_sec, number),
         "Tokens/s": (level.tokens_per_sec, number),
         "Goodput, tokens/s": (level.good_tokens_per_sec, number),
     }
-    for name in ("queue", "first_token", "gap", "total"):
+    for measure in ("queue", "first_token", "gap", "total"):
         for statistic in ("p50", "p99", "max"):
-            figures[f"{LATENCIES[name]}, {statistic}"] = _of(level.latency, name, statistic), seconds
+            figures[f"{LATENCIES[measure]}, {statistic}"] = (_statistic(level.latency, measure, statistic), duration)
     return figures | {
         "Fairness": (level.fairness, number),
-        "Prompt tokens, mean": (_of(level.tokens, "prompt", "mean"), number),
-        "Generated tokens, mean": (_of(level.tokens, "generated", "mean"), number),
-        "A session's memory, p50": (_of(level.memory, "session", "p50"), _size),
+        "Prompt tokens, mean": (_statistic(level.tokens, "prompt", "mean"), number),
+        "Generated tokens, mean": (_statistic(level.tokens, "generated", "mean"), number),
+        "A session's memory, p50": (_statistic(level.memory, "session", "p50"), mebibytes),
         "Faults injected": (len(level.faults), number),
-        "Bystanders harmed": (sum(request.harmed for request in level.requests), number),
+        "Bystanders harmed": (sum(record.harmed for record in level.requests), number),
     }
 
 
-def pairs(first: Report, second: Report) -> list[tuple[Level, Level]]:
-    """The loads that both held. If there are none, the heaviest of each."""
-    same = [(one, other) for one in first.levels for other in second.levels if one.load == other.load]
-    return same or list(zip(first.levels[-1:], second.levels[-1:], strict=False))
+def side_by_side(first: Level, second: Level) -> TextTable:
+    """The figures of two levels, as A and B, and their ratios."""
+    second_figures = _compared_figures(second)
+    rows = []
+    for label, (a, formatter) in _compared_figures(first).items():
+        b, _ = second_figures[label]
+        ratio = f"{b / a:,.2f}" if a and b is not None else MISSING
+        rows.append([label, optional(a, formatter), optional(b, formatter), ratio])
+    load = first.load if first.load == second.load else f"{first.load} against {second.load}"
+    return TextTable([load, "A", "B", "B/A"], rows)
 
 
-def side_by_side(one: Level, other: Level) -> Table:
-    rows = [
-        [name, _shown(a, unit), _shown(b, unit), _shown(b / a if a and b is not None else None, "{:,.2f}".format)]
-        for (name, (a, unit)), (b, _) in zip(_figures(one).items(), _figures(other).values(), strict=True)
-    ]
-    return Table([one.load if one.load == other.load else f"{one.load} against {other.load}", "A", "B", "B/A"], rows)
+def _settings_of(report: Report) -> dict[str, Any]:
+    return {"started": report.started} | report.target | report.plan | report.machine
 
 
-def settings(reports: Mapping[str, Report]) -> Table:
-    facts: list[dict[str, Any]] = [
-        {"started": report.started} | report.target | report.plan | report.machine for report in reports.values()
-    ]
-    rows = [
-        [name, *(NONE if own.get(name) in (None, "") else str(own[name]) for own in facts)]
-        for name in {name: None for own in facts for name in own}
-    ]
-    return Table(
-        ["Setting", *(name or "Value" for name in reports)], [row for row in rows if {*row[1:]} != {NONE}], False
-    )
+def settings(reports: Mapping[str, Report]) -> TextTable:
+    """What each report was made with. A setting that none of them has a value for is left out."""
+    columns = [_settings_of(report) for report in reports.values()]
+    rows = []
+    for setting in dict.fromkeys(setting for column in columns for setting in column):
+        values = [column.get(setting) for column in columns]
+        cells = [MISSING if value in (None, "") else str(value) for value in values]
+        if any(cell != MISSING for cell in cells):
+            rows.append([setting, *cells])
+    return TextTable(["Setting", *(name or "Value" for name in reports)], rows, numeric=False)

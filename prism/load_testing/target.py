@@ -1,87 +1,53 @@
-"""What a test needs of the thing that it loads, and one request as both of them see it."""
+"""What a load test needs of its target, which is a supervisor or a server."""
 
-import hashlib
-from array import array
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from time import perf_counter
 from typing import Any, Protocol
 
-import anyio
-
 from prism.errors import PrismError
-from prism.load_testing.report import Request
-from prism.load_testing.work import Turn
+from prism.load_testing.live_request import LiveRequest
+from prism.load_testing.workload import UserTurn
 
 
 class ServerError(PrismError):
-    """A request to a URL failed. `kind` is what the report counts it as."""
+    """A request to a server failed."""
 
     def __init__(self, kind: str, message: str) -> None:
         super().__init__(kind, message)
-        self.kind, self.message = kind, message
+        self.kind = kind
+        """The outcome that the report counts it as, such as `http_429`."""
+        self.message = message
+        """What went wrong, for people to read."""
 
     def __str__(self) -> str:
         return self.message
 
 
-@dataclass(eq=False, slots=True)
-class Call:
-    """Its moments are `perf_counter`'s."""
+class TargetClient(Protocol):
+    """Holds one conversation with a target. It connects in its first turn, so that turn's latency includes the wait."""
 
-    request: Request
-    due: float
-    heard: "array[float]" = field(default_factory=lambda: array("d"))  # when each piece of the reply came
-    ended: float | None = None
-    digest: bytes | None = None
-    deadline: float | None = None
-    pause: float = 0.0  # that the reader owes
-    on_piece: Callable[[], None] | None = None  # also called once before the first
+    async def send(self, turn: UserTurn, request: LiveRequest) -> None:
+        """Send a turn, and note its reply in `request`. A turn that raises is not added to the history."""
 
-    @property
-    def moments(self) -> Sequence[float]:
-        """The ends of its waits, with the one that it was in if it was given up on."""
-        return [*self.heard, self.ended] if self.ended and self.request.given_up else self.heard
+    def signal_actor(self, number: int) -> None:
+        """Send a signal to the conversation's actor."""
 
-    def sent(self) -> None:
-        if self.on_piece:
-            self.on_piece()
+    async def replace_actor(self) -> None:
+        """Give the conversation a new actor, and keep its history."""
 
-    def hear(self) -> None:
-        self.heard.append(perf_counter())
-        if self.on_piece:
-            self.on_piece()
+    async def wait_until_stopped(self) -> bool:
+        """Wait until work on a cancelled turn has stopped. Return False at once if the target does not show that."""
 
-    async def dawdle(self) -> None:
-        pause, self.pause = self.pause, 0.0
-        await anyio.sleep(pause)
-
-    def replied(self, *parts: object) -> None:
-        self.digest = hashlib.blake2b(repr(parts).encode(), digest_size=16).digest()
-
-
-class Talk(Protocol):
-    """One conversation. It opens with its first turn, whose time that is part of."""
-
-    async def say(self, turn: Turn, call: Call) -> None:
-        """Fill in the call and its request. A turn that raises is not added to the history."""
-
-    def signal(self, number: int) -> None:
-        """Send it to the conversation's actor."""
-
-    async def stopped(self) -> bool:
-        """Wait until work on a cancelled turn has stopped. False if that cannot be seen."""
-
-    async def renew(self) -> None:
-        """Replace the actor, and keep the history."""
-
-    async def aclose(self) -> None: ...
+    async def aclose(self) -> None:
+        """End the conversation."""
 
 
 class Target(Protocol):
+    """The thing that is tested."""
+
     facts: dict[str, Any]
+    """What the report says about it."""
 
-    def talk(self, seed: int) -> Talk: ...
+    def client(self, seed: int) -> TargetClient:
+        """A client for a new conversation, whose replies are sampled with this seed."""
 
-    async def memory(self) -> dict[str, int]:
-        """The bytes of one session, by kind, if they can be seen."""
+    async def sample_memory(self) -> dict[str, int]:
+        """The bytes that one session takes, by kind. It is empty if the target does not show them."""

@@ -1,40 +1,42 @@
-"""A whole load test: its levels, the check of their replies, and the verdict."""
+"""A whole load test: its levels, the check of their replies, and its report."""
 
+import math
 import os
 import platform
 import re
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
-from dataclasses import asdict
 from datetime import datetime
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Unpack
 
 import anyio
+import msgspec
 import psutil
 
 from prism.actors.supervisor import Supervisor
 from prism.errors import ModelError, PrismError, RejectedInput
-from prism.load_testing.driver import Driver
+from prism.load_testing.driver import Driver, describe_error
 from prism.load_testing.faults import SIGNALS
-from prism.load_testing.local import Local
 from prism.load_testing.measures import summarise
 from prism.load_testing.objective import parse_objective
-from prism.load_testing.plan import as_plan, fault_kinds, loads
-from prism.load_testing.report import VERSION, Level, Report
-from prism.load_testing.solo import SoloCheck, ask
+from prism.load_testing.plan import LoadTestOptions, OfferedLoad, as_plan, fault_kinds, loads
+from prism.load_testing.report import VERSION, Level, Report, RequestRecord
+from prism.load_testing.solo import SoloCheck, send_unmeasured
+from prism.load_testing.supervisor_target import SupervisorTarget
 from prism.load_testing.target import ServerError, Target
-from prism.load_testing.work import Work
+from prism.load_testing.workload import Workload
+from prism.options.supervisor import SupervisorOptions, TextOrPath
 
-# Load explains these without any fault.
-_REFUSALS = re.compile(r"Overloaded|RejectedInput|ContextOverflow|timeout|http_4\d\d|http_503")
+_OUTCOMES_THAT_LOAD_EXPLAINS = re.compile(r"Overloaded|RejectedInput|ContextOverflow|timeout|http_4\d\d|http_503")
 
 
 def is_url(target: object) -> bool:
+    """Whether a target names a server, and not a model."""
     return isinstance(target, str) and target.lower().startswith(("http://", "https://"))
 
 
-def _machine() -> dict[str, Any]:
+def _machine_facts() -> dict[str, Any]:
     return {
         "prism": version("prism-supervised-inference"),
         "python": platform.python_version(),
@@ -45,26 +47,33 @@ def _machine() -> dict[str, Any]:
 
 
 class LoadTest:
-    """The options are those of `prism load`, which `docs/load.md` explains. A bad one raises `RejectedInput`.
+    """A load test, which can be run once.
 
-    While it runs, `levels` has the figures so far, `driver` is the level in hand, and `solo` is the check of it.
+    Its options are those of `prism load`, which `docs/load.md` explains. A bad one raises `RejectedInput`.
     """
 
-    def __init__(self, **options: Any) -> None:
-        self.plan = plan = as_plan(options)
-        self._loads, self._faults, self._objective = loads(plan), fault_kinds(plan), parse_objective(plan.slo)
-        self._work = Work(plan)
+    def __init__(self, **options: Unpack[LoadTestOptions]) -> None:
+        self.plan = as_plan(options)
+        """The checked options."""
         self.levels: list[Level] = []
+        """The figures of the levels that have ended."""
         self.driver: Driver | None = None
-        self.solo: SoloCheck | None = None
+        """The driver of the current level, for showing progress."""
+        self.solo_check: SoloCheck | None = None
+        """The check of the current level's replies, while that is running."""
+        self._loads = loads(self.plan)
+        self._faults = fault_kinds(self.plan)
+        self._objective = parse_objective(self.plan.slo)
+        self._workload = Workload(self.plan)
         self._scope: anyio.CancelScope | None = None
-        self._stopped, self._reproducible = False, True
-        self._problems: list[str] = []
+        self._stopped = False
+        self._reproducible = True
+        self._solo_failures: list[str] = []
 
     @property
-    def supervisor_options(self) -> dict[str, Any]:
-        """What a supervisor needs to seat every session, and to compute the shared prefix once."""
-        return {"max_sessions": self._loads[-1][0], "system": self._work.prefix}
+    def supervisor_options(self) -> SupervisorOptions:
+        """The options that give a supervisor room for every session, and make it compute the shared prefix once."""
+        return {"max_sessions": self._loads[-1].sessions, "system": self._workload.prefix}
 
     def stop(self) -> None:
         """Make `run` return now, with a report of what it has measured."""
@@ -73,120 +82,154 @@ class LoadTest:
             self._scope.cancel()
 
     async def run(self, target: Supervisor | str | os.PathLike[str], *, api_key: str | None = None) -> Report:
-        """Load a running supervisor, a model in a supervisor of its own, or a URL, which needs asyncio.
+        """Test a running supervisor, a model in a supervisor of its own, or the server at a URL.
 
-        A target that cannot answer a first request raises its error. Later errors are counted.
+        A URL needs asyncio or uvloop, and `api_key` is sent to it as a bearer token. If the target cannot answer a
+        first short request, its error is raised. Later errors are counted in the report.
         """
         if self._scope:
             raise PrismError("a load test runs only once")
-        started, facts = datetime.now().astimezone().isoformat(timespec="seconds"), {}
+        started = datetime.now().astimezone().isoformat(timespec="seconds")
+        target_facts = {}
         self._scope = anyio.CancelScope()
         if self._stopped:
             self._scope.cancel()
         with self._scope:
-            async with self._opened(target, api_key) as opened:
-                facts = opened.facts
+            async with self._open(target, api_key) as opened:
+                target_facts = opened.facts
                 if self.plan.search:
-                    await self._search(opened, self._loads[0][0])
+                    await self._search(opened, self._loads[0].sessions)
                 else:
-                    for sessions, rate in self._loads:
-                        await self._level(opened, sessions, rate)
-        return self._report(started, facts)
-
-    async def _greet(self, target: Target) -> Target:
-        async with aclosing(target.talk(0)) as talk:
-            await ask(talk, self._work.greeting(), self.plan.timeout)
-        return target
+                    for load in self._loads:
+                        await self._run_level(opened, load)
+        return self._report(started, target_facts)
 
     @asynccontextmanager
-    async def _opened(self, target: Supervisor | str | os.PathLike[str], api_key: str | None) -> AsyncIterator[Target]:
+    async def _open(self, target: Supervisor | TextOrPath, api_key: str | None) -> AsyncIterator[Target]:
+        """Give the target once it has answered a first request."""
         if isinstance(target, Supervisor):
-            yield await self._greet(Local(target))
-        elif not is_url(target):
-            async with Supervisor(target, **self.supervisor_options) as supervisor:
-                yield await self._greet(Local(supervisor))
-        else:
-            from prism.load_testing.remote import connected  # aiohttp takes a while to import
-
-            if refused := [kind for kind in self._faults if kind in SIGNALS]:
-                raise RejectedInput(
-                    f"a {refused[0]} is aimed only at the test's own actors, so it needs a model, not a URL"
-                )
-            async with connected(str(target), api_key) as server:
-                try:
-                    with anyio.fail_after(self.plan.timeout):
-                        server.facts["model"] = self.plan.model_name or await server.first_model()
-                    await self._greet(server)
-                except (ServerError, TimeoutError) as error:
-                    raise ModelError(f"{server.facts['url']}: {str(error) or 'it did not answer'}") from None
+            yield await self._greeted(SupervisorTarget(target))
+        elif is_url(target):
+            async with self._open_server(str(target), api_key) as server:
                 yield server
+        else:
+            async with Supervisor(target, **self.supervisor_options) as supervisor:
+                yield await self._greeted(SupervisorTarget(supervisor))
 
-    async def _search(self, target: Target, most: int) -> None:
-        """Double until the objective is missed, and then halve the difference."""
-        met, missed = 0, most + 1
-        while missed - met > 1:
-            sessions = min(max(1, 2 * met), most) if missed > most else (met + missed) // 2
-            level = await self._level(target, sessions, None)
-            met, missed = (sessions, missed) if level.objective_met else (met, sessions)
+    @asynccontextmanager
+    async def _open_server(self, url: str, api_key: str | None) -> AsyncIterator[Target]:
+        from prism.load_testing.server_target import open_server  # aiohttp takes a while to import
 
-    async def _level(self, target: Target, sessions: int, rate: float | None) -> Level:
-        self.driver = driver = Driver(target, self._work, self.plan, sessions, rate)
+        for kind in self._faults:
+            if kind in SIGNALS:
+                reason = f"a {kind} is aimed only at the test's own actors, so it needs a model, not a URL"
+                raise RejectedInput(reason, "faults")
+        async with open_server(url, api_key) as server:
+            try:
+                with anyio.fail_after(self.plan.timeout):
+                    await server.choose_model(self.plan.model_name)
+                await self._greeted(server)
+            except (ServerError, TimeoutError) as error:
+                raise ModelError(f"{server.facts['url']}: {str(error) or 'it did not answer'}") from None
+            yield server
+
+    async def _greeted(self, target: Target) -> Target:
+        async with aclosing(target.client(seed=0)) as client:
+            await send_unmeasured(client, self._workload.greeting(), self.plan.timeout)
+        return target
+
+    async def _search(self, target: Target, limit: int) -> None:
+        """Double the sessions until the objective is missed, and then bisect."""
+        most_met = 0
+        fewest_missed = limit + 1
+        while fewest_missed - most_met > 1:
+            if fewest_missed > limit:
+                doubled = max(1, 2 * most_met)
+                sessions = min(doubled, limit)
+            else:
+                sessions = (most_met + fewest_missed) // 2
+            level = await self._run_level(target, OfferedLoad(sessions))
+            if level.objective_met:
+                most_met = sessions
+            else:
+                fewest_missed = sessions
+
+    async def _run_level(self, target: Target, load: OfferedLoad) -> Level:
+        driver = Driver(target, self._workload, self.plan, load)
+        self.driver = driver
         try:
             await driver.run()
             if self.plan.check == "on" or (self.plan.check == "auto" and self._faults):
-                await self._check(target, driver)
-        finally:
-            self._find_harm(driver)
+                await self._check_replies(target, driver)
+        finally:  # an interrupted level is reported too
+            self._mark_harmed(driver)
             self.levels.append(summarise(driver, self._objective))
-            self.driver = self.solo = None
+            self.driver = None
+            self.solo_check = None
         return self.levels[-1]
 
-    async def _check(self, target: Target, driver: Driver) -> None:
-        self.solo = SoloCheck(target, self._work, self.plan.timeout, driver)
+    async def _check_replies(self, target: Target, driver: Driver) -> None:
+        self.solo_check = SoloCheck(target, self._workload, driver, self.plan.timeout)
         try:
-            await self.solo.run()
+            await self.solo_check.run()
         except PrismError as error:
-            self._problems.append(f"a solo run failed: {getattr(error, 'cause', error)}")
-        if self._reproducible and not isinstance(target, Local):  # which promises the same bits under any load
-            self._reproducible = await self.solo.reproducible()
+            self._solo_failures.append(f"a solo run failed: {describe_error(error)}")
+        # A supervisor promises the same bits under any load, so load never excuses a difference there.
+        if self._reproducible and not isinstance(target, SupervisorTarget):
+            self._reproducible = await self.solo_check.is_reproducible()
 
-    def _find_harm(self, driver: Driver) -> None:
-        first_fault = min((fault.at for fault in driver.injector.faults), default=float("inf"))
-        for request in (call.request for call in driver.calls):
-            broke = request.failed and not _REFUSALS.fullmatch(request.outcome)
-            wrong = request.solo == "different" and self._reproducible
-            request.harmed = wrong or (broke and request.due + request.total_secs >= first_fault)
+    def _mark_harmed(self, driver: Driver) -> None:
+        first_fault = min((fault.at for fault in driver.injector.faults), default=math.inf)
+        for request in driver.requests:
+            record = request.record
+            unexplained_error = record.failed and not _OUTCOMES_THAT_LOAD_EXPLAINS.fullmatch(record.outcome)
+            wrong_reply = record.solo == "different" and self._reproducible
+            record.harmed = wrong_reply or (unexplained_error and record.ended >= first_fault)
 
-    def _report(self, started: str, facts: dict[str, Any]) -> Report:
-        levels = sorted(self.levels, key=lambda level: level.rate or level.sessions)
-        requests = [request for level in levels for request in level.requests]
-        harmed, problems = sum(request.harmed for request in requests), list(dict.fromkeys(self._problems))
-        missed = [level.load for level in levels if level.objective_met is False]
-        most = max((level.sessions for level in levels if level.objective_met), default=0)
-        met = None if not (missed or most) else most > 0 if self.plan.search else not missed
+    def _objective_met(self) -> bool | None:
+        verdicts = [level.objective_met for level in self.levels if level.objective_met is not None]
+        if not verdicts:
+            return None
+        return any(verdicts) if self.plan.search else all(verdicts)  # a search goes on until it misses
+
+    def _most_sessions(self) -> int | None:
+        if self.plan.rate or self._objective_met() is None:
+            return None
+        return max((level.sessions for level in self.levels if level.objective_met), default=0)
+
+    def _problems(self, levels: list[Level], records: list[RequestRecord]) -> list[str]:
+        problems = list(dict.fromkeys(self._solo_failures))
+        harmed = sum(record.harmed for record in records)
         if harmed:
-            problems.append(f"{harmed} bystander{' was' if harmed == 1 else 's were'} harmed")
-        if met is False:
+            problems.append("1 bystander was harmed" if harmed == 1 else f"{harmed} bystanders were harmed")
+        if self._objective_met() is False:
+            missed = [level.load for level in levels if level.objective_met is False]
             problems.append(f"the objective was missed at {', '.join(missed)}")
         if self._stopped:
             problems.append("it was interrupted")
-        elif not any(request.outcome == "ok" for request in requests):
+        elif not any(record.outcome == "ok" for record in records):
             problems.append("no request finished")
+        return problems
+
+    def _report(self, started: str, target_facts: dict[str, Any]) -> Report:
+        levels = sorted(self.levels, key=lambda level: level.rate or level.sessions)
+        records = [record for level in levels for record in level.requests]
+        problems = self._problems(levels, records)
         return Report(
             version=VERSION,
             passed=not problems,
             problems=problems,
             interrupted=self._stopped,
             faults_injected=sum(len(level.faults) for level in levels),
-            bystanders_harmed=harmed,
-            replies_checked=sum(request.solo is not None for request in requests),
-            replies_different=sum(request.solo == "different" for request in requests),
+            bystanders_harmed=sum(record.harmed for record in records),
+            replies_checked=sum(record.solo is not None for record in records),
+            replies_different=sum(record.solo == "different" for record in records),
             reproducible=self._reproducible,
-            objective_met=met,
-            most_sessions=None if met is None or self.plan.rate else most,
+            objective_met=self._objective_met(),
+            most_sessions=self._most_sessions(),
             started=started,
-            target=facts,
-            machine=_machine(),
-            plan=asdict(self.plan),
+            target=target_facts,
+            machine=_machine_facts(),
+            plan=msgspec.structs.asdict(self.plan),
             levels=levels,
         )

@@ -18,6 +18,7 @@ from tests.support.stand_in import stand_in_process, standing_in
 pytestmark = pytest.mark.filterwarnings("ignore:Cyclopts application invoked without tokens")
 
 FIRST_VERSION = Path(__file__).with_name("report-1.json")
+SAVED_BY_0_2_0 = Path(__file__).with_name("report-0.2.0.json")
 
 
 def load(*arguments, **environment):
@@ -91,6 +92,9 @@ def test_mistakes_are_found_before_the_test(tmp_path, load_here):
         for arguments, status, words in [
             ([url, "--faults", "kill"], 2, "not a URL"),
             ([url, "--threads", 2], 2, "--threads"),
+            ([url, "--sessions", 1.5], 2, "sessions cannot be '1.5'"),
+            ([url, "--output-tokens", 2.5], 2, "output_tokens cannot be '2.5'"),
+            ([url, "--seed", 1.5], 2, "expected an integer"),
             ([url, "--prompts", bad], 2, "line 2"),
             ([tmp_path / "absent.gguf"], 3, "No such file"),
         ]:
@@ -125,6 +129,21 @@ async def test_a_report_with_nothing_in_it_has_a_page(tmp_path):
         assert read_report(tmp_path) == report and f"Failed: {words}." in Page(tmp_path / "report.html").texts
     save_comparison(empty, stalled, tmp_path / "both.html")
     assert Page(tmp_path / "both.html").tags.count("svg") == 1
+
+
+def test_a_report_from_0_2_0_opens_whole(tmp_path):
+    save_report(read_report(SAVED_BY_0_2_0), tmp_path)
+    assert json.loads((tmp_path / "report.json").read_text()) == json.loads(SAVED_BY_0_2_0.read_text())
+    assert {"Passed.", "kill: recovered", "A session's memory"} <= set(Page(tmp_path / "report.html").texts)
+
+
+def test_the_flags_of_that_report_give_the_same_settings(tiny, tmp_path, load_here):
+    flags = ["--sessions", 2, "--duration", 0.25, "--warmup", 0.02, "--faults", "kill,cancel", "--slo", "gap=1s"]
+    flags += ["--prompt-tokens", 4, "--output-tokens", "200-300", "--turns", 2, "--think-time", 0.1, "--seed", 1]
+    load_here(tiny, *flags, "--out", tmp_path)
+    new, old = read_report(tmp_path), read_report(SAVED_BY_0_2_0)
+    assert new.plan == old.plan
+    assert (new.target.keys(), new.machine.keys()) == (old.target.keys(), old.machine.keys())
 
 
 def test_two_reports_side_by_side(tmp_path, load_here):

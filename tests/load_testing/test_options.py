@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 
 from prism import RejectedInput
 from prism.load import LoadTest
+from prism.load_testing.distributions import parse_count_distribution
 from prism.load_testing.faults import schedule
 from prism.load_testing.objective import Limit, parse_objective, percentiles
-from prism.load_testing.plan import as_plan, distribution, loads
-from prism.load_testing.work import WORDS, Work
+from prism.load_testing.plan import as_plan, loads
+from prism.load_testing.workload import WORDS, Workload
 from prism.text.tokenizer import Tokenizer
 from prism.weights.file import ModelFile
 
@@ -41,6 +42,11 @@ from prism.weights.file import ModelFile
         ({"output_tokens": 0}, "output_tokens cannot be"),
         ({"think_time": -1}, "think_time cannot be"),
         ({"turns": 10**6}, "turns cannot be"),
+        ({"turns": 1.5}, "turns cannot be 1.5"),
+        ({"turns": "1.5-3"}, "turns cannot be '1.5-3': expected a whole number"),
+        ({"output_tokens": "2.5"}, "output_tokens cannot be '2.5': expected a whole number"),
+        ({"sessions": [1, 2.5]}, "sessions cannot be '1,2.5': expected whole numbers"),
+        ({"prefix_tokens": 0.5}, "prefix_tokens cannot be 0.5"),
     ],
 )
 def test_bad_options_are_named(options, words):
@@ -75,17 +81,18 @@ def test_a_rank_is_not_rounded_past():
 
 
 @pytest.mark.parametrize(
-    ("text", "mean", "deviation"), [(64, 64, 0), ("1-4", 2.5, 1.118), ("200~50", 200, 50), ("exp:300", 300, 300)]
+    ("text", "mean", "deviation"),
+    [(64, 64, 0), ("1-4", 2.5, 1.118), ("200~50", 200, 50), ("exp:300", 300, 300), ("20.5~4.5", 20.5, 4.5)],
 )
 def test_lengths_have_their_mean_and_deviation(text, mean, deviation):
-    draw, random = distribution("length", text, 1, 10**6), Random(0)
-    lengths = [round(draw(random)) for _ in range(10_000)]
+    distribution, random = parse_count_distribution("length", text, 10**6), Random(0)
+    lengths = [distribution.sample_count(random) for _ in range(10_000)]
     assert (statistics.fmean(lengths), statistics.pstdev(lengths)) == pytest.approx((mean, deviation), rel=0.03)
 
 
 def test_the_seed_decides_the_work_and_the_faults():
     def said(seed, level=8, number=0):
-        return list(Work(as_plan({"seed": seed, "prefix_tokens": 9, "turns": 2})).conversation(level, number)[1])
+        return list(Workload(as_plan({"seed": seed, "prefix_tokens": 9, "turns": 2})).conversation(level, number)[1])
 
     assert said(1) == said(1)
     assert said(1) not in (said(2), said(1, level=4), said(1, number=1))
@@ -95,6 +102,19 @@ def test_the_seed_decides_the_work_and_the_faults():
     assert one == again != other
     assert [int(2 * moment) for moment, _ in one] == [0, 1, 2, 3, 4, 5]
     assert sorted(kind for _, kind in one[:3]) == ["hang", "kill", "slow"]
+
+
+def test_a_seed_gives_what_it_gave_in_0_2_0():
+    lengths = {"prompt_tokens": "2-4", "output_tokens": "20~6", "turns": "1-3", "prefix_tokens": 2}
+    workload = Workload(as_plan({"seed": 7, "think_time": "exp:1", **lengths}))
+    seed, (first, second) = workload.conversation(8, 0)
+    assert seed == 97073402
+    texts = [message["content"] for message in first.messages + second.messages]
+    assert texts == ["this it", "other to people", "had those"]
+    assert (first.options["max_tokens"], second.options["max_tokens"]) == (17, 15)
+    assert (first.think_secs, second.think_secs) == pytest.approx((0.3417217, 1.4554085))
+    times, kinds = zip(*schedule(["kill", "hang", "slow"], 1, 3, workload.random("faults", 8)), strict=True)
+    assert kinds == ("kill", "hang", "slow") and times == pytest.approx((0.0538291, 1.5174506, 2.6617383))
 
 
 def test_each_word_is_one_token(smollm):
