@@ -12,6 +12,7 @@ from prism.actors.tasks import Deadline
 from prism.errors import RejectedInput, SessionBusy
 from prism.messages import ChatMessage, Message, Turn, as_messages
 from prism.options.calls import CallOptions, call_config
+from prism.options.values import check_seed
 from prism.prompts import Prompt, chat_prompt, raw_prompt
 from prism.replies import Reply, message_of
 
@@ -91,6 +92,13 @@ class Session:
                 self._seed = fresh_seed(self._chosen_seed)
                 self._calls = 0
             log().info("session_reset", session=self.id, pid=self.pid, keep_history=keep_history)
+
+    def reseed(self, seed: int) -> None:
+        """Restart the random state from this seed, which a later `reset` goes back to. Nothing else changes."""
+        with self._exclusive():
+            self._seed = check_seed(seed)
+            self._chosen_seed = self._seed
+            self._calls = 0
 
     @contextmanager
     def _exclusive(self) -> Iterator[None]:

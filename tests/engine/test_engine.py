@@ -17,7 +17,10 @@ from gguf import TokenType
 
 import prism
 from prism import Engine
-from prism.engine.settings import Settings, load_options
+from prism.engine.load_options import load_options
+from prism.engine.settings import EngineSettings
+from prism.options.declaring import declared
+from prism.options.sampling import SAMPLING_OPTIONS
 from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import cpu_seconds, is_gone, wait_until
 from tests.support.tiny import CHATML, END_THINK, MARKERS, START, THINK, TYPES, Tiny, scripted
@@ -52,11 +55,85 @@ def test_a_load_option_that_cannot_work_is_refused_by_name(item):
         Engine("./none.gguf", item)
 
 
+def test_every_load_option_that_applies_can_be_text_or_a_keyword(tmp_path):
+    template = tmp_path / "t.jinja"
+    given = {
+        "threads": 2,
+        "context": 64,
+        "memory": "1GiB",
+        "system": "Be brief.",
+        "chat_template": template,
+        "quant": "Q8_0",
+        "device": "cpu",
+        "kv_cache": "q8",
+        "speculation": "mtp",
+        "draft_tokens": 2,
+        "mtp_from": "a/b",
+        "mtp_fixed": True,
+        "cache_dir": "/cache",
+        "hang_timeout": 0.5,
+    }
+    assert declared(prism.SupervisorOptions).keys() - given.keys() == {"draft", "max_sessions", "max_queue"}
+    assert load_options("; ".join(f"{key}={value}" for key, value in given.items()), {}) == given
+    assert load_options("", given) == given
+    assert load_options("", {"chat_template": "{{ 1 }}"})["chat_template"] == "{{ 1 }}"
+    assert "hang_timeout" not in load_options("hang_timeout=1; hang_timeout=", {})
+
+
+@pytest.mark.parametrize(
+    "item", ["hang_timeout=0", "hang_timeout=soon", "context=1.5", "max_sessions=2", "max_queue=2"]
+)
+def test_declared_load_options_are_checked(item):
+    with pytest.raises(prism.RejectedInput, match=item.partition("=")[0]):
+        Engine("./none.gguf", item)
+
+
+@pytest.mark.parametrize(("spelling", "quant"), [("Q8_0", "Q8_0"), ("q8", "Q8_0"), ("q4", "Q4_0"), ("q2_0", "Q2_0")])
+def test_quant_is_a_type_or_an_alias(spelling, quant):
+    assert load_options(f"quant={spelling}", {})["quant"] == load_options("", {"quant": spelling})["quant"] == quant
+
+
+def test_load_options_reach_the_supervisor(tmp_path):
+    folder = write_checkpoint(tmp_path / "source", "qwen35")
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    with Engine(folder, "hang_timeout=0.25", quant="Q8_0", chat_template=template, system="abc") as engine:
+        engine.set("max_tokens", 0)
+        assert engine.info.quant == "Q8_0" and engine.send("de").stats.prompt_tokens == 5
+        engine.set("max_tokens", 8)
+        os.kill(engine.info.actor_pid, signal.SIGSTOP)
+        began = time.monotonic()
+        with pytest.raises(prism.SessionFault):
+            engine.send("Hi")
+        assert time.monotonic() - began < 4  # the default is 5 seconds
+
+
+def test_every_sampling_option_is_a_setting():
+    for name, option in SAMPLING_OPTIONS.items():
+        assert EngineSettings().changed(name, str(option.default)).sampling_options()[name] == option.default
+    assert EngineSettings().changed("repeat_last_n", -1).sampling_options()["repeat_last_n"] == -1
+    for name, value in [("min_p", 2), ("min_p", ""), ("repeat_last_n", 1.5), ("presence_penalty", "nan")]:
+        with pytest.raises(prism.RejectedInput, match=f"^{name} cannot be"):
+            EngineSettings().changed(name, value)
+
+
+async def test_it_samples_as_a_session_with_its_seed_would(engine, supervisor):
+    options = {"temperature": 5, "top_k": 0, "top_p": 1, "min_p": 0.01, "presence_penalty": 50}
+    engine.extend("This moves the random state on, and the settings then restart it.")
+    for key, value in (options | {"seed": 7}).items():
+        engine.set(key, value)
+    async with supervisor.session(seed=7) as session:
+        for _ in range(3):
+            engine.reset()
+            with pytest.raises(ZeroDivisionError):  # it changes nothing, though the actor has finished by then
+                engine.extend("Hi", lambda *_: time.sleep(0.05) or 1 / 0)
+            assert engine.extend("Hi").token_ids == (await session.complete("Hi", max_tokens=8, **options)).token_ids
+
+
 def test_unknown_keys_list_the_known_ones():
     with pytest.raises(prism.RejectedInput, match=r"'thread'.*threads, max_context"):
         Engine("./none.gguf", thread=2)
     with pytest.raises(prism.RejectedInput, match="system, think, max_tokens, temperature, top_k, top_p, seed"):
-        Settings().changed("min_p", "0")
+        EngineSettings().changed("minp", "0")
 
 
 @pytest.mark.parametrize("key", ["think", "max_tokens", "temperature", "top_k", "top_p", "seed"])
@@ -64,8 +141,8 @@ def test_settings_take_numbers_only(key):
     counts = ["2.9", "-5", str(2**64), 2.5] if key in ("max_tokens", "top_k", "seed") else []
     for value in [None, "", " 1", "1\n", "true", "nan", "inf", "1e999", "1_0", "\u0661", float("nan"), *counts]:
         with pytest.raises(prism.RejectedInput, match=f"^{key} cannot be"):
-            Settings().changed(key, value)
-    assert getattr(Settings().changed(key, "1"), key) == getattr(Settings().changed(key, True), key) == 1
+            EngineSettings().changed(key, value)
+    assert getattr(EngineSettings().changed(key, "1"), key) == getattr(EngineSettings().changed(key, True), key) == 1
 
 
 async def test_a_conversation_is_what_a_session_would_have(engine, supervisor):
@@ -118,14 +195,14 @@ def test_the_built_in_system_prompt_and_thinking_shape_the_turn(tmp_path):
     template = CHATML + "{{ '' if enable_thinking else '<think></think>' }}"
     pieces = [THINK, "Hm", END_THINK, b"\xe2\x82", b"\xac", START, "\0"]
     with Engine(scripted(pieces, template=template).write(tmp_path / "m.gguf")) as engine:
-        assert f"{datetime.now():%Y-%m-%d}" in Settings().system_prompt()
+        assert f"{datetime.now():%Y-%m-%d}" in EngineSettings().system_prompt()
         engine.set("think", 1)
         heard = []
         reply = engine.send("Hi", lambda *piece: heard.append(piece))
         assert heard == [("Hm", True), ("€", False), ("\0", False)]
         assert (reply.reasoning, reply.content, reply.finish_reason) == ("Hm", "€\0", "stop")
         later = len("<\n<user\nHi<\n<assistant\n")
-        assert engine.stats.prompt_tokens == later - 2 + len(f"<system\n{Settings().system_prompt()}<\n")
+        assert engine.stats.prompt_tokens == later - 2 + len(f"<system\n{EngineSettings().system_prompt()}<\n")
         assert engine.send("Hi", lambda *_: True).reasoning == "Hm" and engine.stats.prompt_tokens == later
         assert engine.extend("so").message == reply.message
         assert engine.extend("<think>").reasoning == ""

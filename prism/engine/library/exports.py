@@ -5,61 +5,161 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 
 from prism.engine.engine import Engine
-from prism.engine.loop_thread import Watcher
-from prism.engine.turn import Listener
+from prism.engine.loop_thread import DownloadCallback
+from prism.engine.running_reply import TokenCallback
 from prism.errors import PrismError, RejectedInput, SessionFault
-from prism.replies import Reply
+
+Pointer: TypeAlias = Any
+"""A C pointer, as cffi gives it. NULL is false."""
 
 _FINISH_CODES = {"stop": 0, "length": 1, "cancelled": 2}
+_HANDLE_ALIGNMENT = 16  # a host may rely on a pointer's being aligned
 
 
-def _utf8(text: str) -> bytes:
+def _c_string(text: str) -> bytes:
     return text.replace("\0", " ").encode(errors="backslashreplace")
 
 
-def _explained(error: BaseException) -> str:
+def _error_message(error: BaseException) -> str:
     if isinstance(error, SessionFault):
-        text = f"internal fault, which undid this call: {error}"
+        message = f"internal fault, which undid this call: {error}"
+    elif isinstance(error, PrismError):
+        message = str(error)
     else:
-        text = str(error) if isinstance(error, PrismError) else f"internal error: {type(error).__name__}: {error}"
-    return f"{text}: {error.__cause__}" if error.__cause__ and str(error.__cause__) not in text else text
+        message = f"internal error: {type(error).__name__}: {error}"
+    if error.__cause__ and str(error.__cause__) not in message:
+        return f"{message}: {error.__cause__}"
+    return message
+
+
+def _download_callback(callback: Pointer, user: Pointer) -> DownloadCallback | None:
+    if not callback:
+        return None
+    return lambda step: callback(user, _c_string(step.name), step.done, step.total, step.index, step.count)
+
+
+def _token_callback(callback: Pointer, user: Pointer) -> TokenCallback | None:
+    if not callback:
+        return None
+
+    def on_token(text: str, thinking: bool) -> object:
+        data = text.encode()
+        return callback(user, data, len(data), thinking)
+
+    return on_token
 
 
 class Exports:
-    """`ffi` and `lib` are those of the module that cffi built."""
+    """Each public method is the function of `prism.h` that has its name after `prism_`.
+
+    `ffi` and `lib` are those of the module that cffi built.
+    """
 
     def __init__(self, ffi: Any, lib: Any) -> None:
-        self._ffi, self._lib, self._thread = ffi, lib, threading.local()
+        self._ffi = ffi
+        self._lib = lib
+        self._per_thread = threading.local()
         self._no_error = ffi.new("char[]", b"")
         # A handle is a number that is never used again, so a stale one is an error and not a crash.
         self._engines: dict[int, Engine] = {}
-        self._handles = itertools.count(16, 16)
+        self._handles = itertools.count(_HANDLE_ALIGNMENT, _HANDLE_ALIGNMENT)
         for name in dir(lib):
             if name.startswith("py_"):
                 self._export(name, getattr(self, name.removeprefix("py_")))
 
+    def last_error(self) -> Pointer:
+        """Return the message of this thread's last failure."""
+        return getattr(self._per_thread, "error", self._no_error)
+
+    def devices(self) -> Pointer:
+        """Return the output of `prism devices`."""
+        # A process of its own keeps LLVM and the GPU's driver out of the host.
+        command = [sys.executable, "-P", "-E", "-c", "from prism.cli.devices import devices; devices()"]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+        return self._copy_for_caller(done.stdout)
+
+    def download(self, spec: Pointer, cache_dir: Pointer, progress: Pointer, user: Pointer) -> Pointer:
+        """Call `Engine.download`, and return the path."""
+        path = Engine.download(
+            self._required_text("spec", spec),
+            cache_dir=self._optional_text("cache_dir", cache_dir),
+            progress=_download_callback(progress, user),
+        )
+        return self._copy_for_caller(bytes(path))
+
+    def engine_load(self, model: Pointer, options: Pointer, progress: Pointer, user: Pointer) -> Pointer:
+        """Make an `Engine`, and return its handle."""
+        engine = Engine(
+            self._required_text("model", model),
+            self._optional_text("options", options) or "",
+            progress=_download_callback(progress, user),
+        )
+        number = next(self._handles)
+        self._engines[number] = engine
+        return self._ffi.cast("prism_engine *", number)
+
+    def engine_free(self, handle: Pointer) -> None:
+        """Close the engine and forget its handle. NULL is ignored."""
+        if handle:
+            self._engine(handle).close()
+            del self._engines[self._handle_number(handle)]
+
+    def engine_set(self, handle: Pointer, key: Pointer, value: Pointer) -> int:
+        """Call `Engine.set`."""
+        self._engine(handle).set(self._required_text("key", key), self._optional_text("value", value))
+        return 0
+
+    def engine_send(self, handle: Pointer, text: Pointer, callback: Pointer, user: Pointer) -> int:
+        """Call `Engine.send`, and return the finish code."""
+        reply = self._engine(handle).send(self._required_text("text", text), _token_callback(callback, user))
+        return _FINISH_CODES[reply.finish_reason]
+
+    def engine_complete(self, handle: Pointer, text: Pointer, callback: Pointer, user: Pointer) -> int:
+        """Call `Engine.extend`, and return the finish code."""
+        reply = self._engine(handle).extend(self._required_text("text", text), _token_callback(callback, user))
+        return _FINISH_CODES[reply.finish_reason]
+
+    def engine_reset(self, handle: Pointer) -> int:
+        """Call `Engine.reset`."""
+        self._engine(handle).reset()
+        return 0
+
+    def engine_cancel(self, handle: Pointer) -> None:
+        """Call `Engine.cancel`. NULL is ignored."""
+        if handle:
+            self._engine(handle).cancel()
+
+    def engine_info_json(self, handle: Pointer) -> Pointer:
+        """Return `Engine.info` as JSON."""
+        return self._copy_for_caller(msgspec.json.encode(self._engine(handle).info))
+
+    def engine_stats_json(self, handle: Pointer) -> Pointer:
+        """Return `Engine.stats` as JSON."""
+        return self._copy_for_caller(msgspec.json.encode(self._engine(handle).stats))
+
     def _export(self, name: str, function: Callable[..., object]) -> None:
-        failure = {"primitive": -1, "pointer": self._ffi.NULL, "void": None}
-        result = self._ffi.typeof(getattr(self._lib, name)).result
+        """No exception may reach C, so each becomes the thread's last error and the function's value for failure."""
+        result_kind = self._ffi.typeof(getattr(self._lib, name)).result.kind
+        failure = {"primitive": -1, "pointer": self._ffi.NULL, "void": None}[result_kind]
 
         def guarded(*arguments: object) -> object:
             try:
                 return function(*arguments)
             except BaseException as error:
-                self._thread.error = self._ffi.new("char[]", _utf8(_explained(error)))
-                return failure[result.kind]
+                self._per_thread.error = self._ffi.new("char[]", _c_string(_error_message(error)))
+                return failure
 
         self._ffi.def_extern(name)(guarded)
 
-    def _optional(self, name: str, pointer: Any) -> str | None:
-        return self._required(name, pointer) if pointer else None
+    def _optional_text(self, name: str, pointer: Pointer) -> str | None:
+        return self._required_text(name, pointer) if pointer else None
 
-    def _required(self, name: str, pointer: Any) -> str:
+    def _required_text(self, name: str, pointer: Pointer) -> str:
         if not pointer:
             raise RejectedInput(f"{name} is NULL")
         try:
@@ -67,70 +167,17 @@ class Exports:
         except UnicodeDecodeError as error:
             raise RejectedInput(f"{name} is not valid UTF-8: {error.reason} at byte {error.start}") from None
 
-    def _owned(self, data: bytes) -> Any:
+    def _copy_for_caller(self, data: bytes) -> Pointer:
+        """The caller releases it with `prism_string_free`."""
         return self._lib.strdup(data)
 
-    def _number(self, handle: Any) -> int:
+    def _handle_number(self, handle: Pointer) -> int:
         return int(self._ffi.cast("uintptr_t", handle))
 
-    def _engine(self, handle: Any) -> Engine:
-        if (engine := self._engines.get(self._number(handle))) is None:
-            raise RejectedInput("engine has been freed, or was never loaded" if handle else "engine is NULL")
+    def _engine(self, handle: Pointer) -> Engine:
+        if not handle:
+            raise RejectedInput("engine is NULL")
+        engine = self._engines.get(self._handle_number(handle))
+        if engine is None:
+            raise RejectedInput("engine has been freed, or was never loaded")
         return engine
-
-    def _watcher(self, callback: Any, user: Any) -> Watcher | None:
-        if not callback:
-            return None
-        return lambda step: callback(user, _utf8(step.name), step.done, step.total, step.index, step.count)
-
-    def _turn(self, call: Callable[[str, Listener | None], Reply], text: Any, callback: Any, user: Any) -> int:
-        def listener(piece: str, thinking: bool) -> object:
-            return callback(user, data := piece.encode(), len(data), thinking)
-
-        return _FINISH_CODES[call(self._required("text", text), listener if callback else None).finish_reason]
-
-    def last_error(self) -> Any:
-        return getattr(self._thread, "error", self._no_error)
-
-    def devices(self) -> Any:
-        """From a process of its own, which keeps LLVM and the GPU's driver out of the host."""
-        command = [sys.executable, "-P", "-E", "-c", "from prism.cli.devices import devices; devices()"]
-        return self._owned(subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout)
-
-    def download(self, spec: Any, cache_dir: Any, progress: Any, user: Any) -> Any:
-        model, cache = self._required("spec", spec), self._optional("cache_dir", cache_dir)
-        return self._owned(bytes(Engine.download(model, cache_dir=cache, progress=self._watcher(progress, user))))
-
-    def engine_load(self, model: Any, options: Any, progress: Any, user: Any) -> Any:
-        spec, text = self._required("model", model), self._optional("options", options)
-        self._engines[number := next(self._handles)] = Engine(spec, text or "", progress=self._watcher(progress, user))
-        return self._ffi.cast("prism_engine *", number)
-
-    def engine_free(self, handle: Any) -> None:
-        if handle:
-            self._engine(handle).close()
-            del self._engines[self._number(handle)]
-
-    def engine_set(self, handle: Any, key: Any, value: Any) -> int:
-        self._engine(handle).set(self._required("key", key), self._optional("value", value))
-        return 0
-
-    def engine_send(self, handle: Any, text: Any, callback: Any, user: Any) -> int:
-        return self._turn(self._engine(handle).send, text, callback, user)
-
-    def engine_complete(self, handle: Any, text: Any, callback: Any, user: Any) -> int:
-        return self._turn(self._engine(handle).extend, text, callback, user)
-
-    def engine_reset(self, handle: Any) -> int:
-        self._engine(handle).reset()
-        return 0
-
-    def engine_cancel(self, handle: Any) -> None:
-        if handle:
-            self._engine(handle).cancel()
-
-    def engine_info_json(self, handle: Any) -> Any:
-        return self._owned(msgspec.json.encode(self._engine(handle).info))
-
-    def engine_stats_json(self, handle: Any) -> Any:
-        return self._owned(msgspec.json.encode(self._engine(handle).stats))
