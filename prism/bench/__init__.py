@@ -1,1 +1,1 @@
-"""Measure a model's speed on this machine, through the public interface."""
+"""Measure a model's speed on this machine, and the limit that its memory sets."""

@@ -2,57 +2,92 @@
 
 import json as jsonlib
 import statistics
+from dataclasses import asdict, dataclass, field
 from typing import Annotated
 
 import anyio
-from cyclopts import Parameter, validators
 
 from prism.actors.supervisor import Supervisor
+from prism.bench.bandwidth import memory_bandwidth
 from prism.bench.rates import shared_rate, single_rates
-from prism.cli.flags import option_flags
+from prism.cli.flags import ABOVE_ZERO, option_flags
 from prism.cli.supervising import supervising
 from prism.cli.terminal import harmless, note
 from prism.errors import RejectedInput
-from prism.options.supervisor import SupervisorOptions, TextOrPath
+from prism.options.supervisor import SupervisorOptions
 from prism.status import Info
 
-Positive = Annotated[int, Parameter(validator=validators.Number(gt=0))]
-_SHARED_PROMPT = 16
+_SHARED_PROMPT_TOKENS = 16
 
 
-def _bandwidth(threads: int, cache_dir: TextOrPath | None) -> float:
-    from prism.kernels.cpu.bandwidth import read_bandwidth
-    from prism.kernels.cpu.compiler import Compiler
-    from prism.kernels.cpu.machine import spare_memory
-    from prism.kernels.cpu.targets import choose_target
-    from prism.kernels.cpu.team import Team
-    from prism.storage import cache_root
+@dataclass
+class _Rates:
+    """The tokens a second in each round, from the least to the most."""
 
-    team = Team(Compiler(choose_target(), cache_root(cache_dir) / "kernels"), threads)
-    return read_bandwidth(team, min(1 << 30, spare_memory() // 2))
+    prompt: list[float] = field(default_factory=list)
+    generation: list[float] = field(default_factory=list)
+    sessions: list[float] = field(default_factory=list)
 
 
-async def _round(supervisor: Supervisor, prompt: int, generate: int, sessions: int) -> tuple[float, ...]:
-    if (longest := max(prompt + 1, _SHARED_PROMPT + generate)) > supervisor.info.context:
+def _refuse_unmeasured(load_options: SupervisorOptions) -> None:
+    if "chat_template" in load_options:
+        raise RejectedInput("--chat-template changes nothing here, since the prompt is random tokens")
+    has_draft_option = any(load_options.get(name) for name in ("draft", "draft_tokens", "mtp_from", "mtp_fixed"))
+    if has_draft_option or load_options.get("speculation") not in (None, "auto", "off"):
+        raise RejectedInput("guesses at random tokens say nothing of real text; measure speculation with `prism load`")
+
+
+async def _measure(supervisor: Supervisor, prompt_tokens: int, generate: int, sessions: int, rounds: int) -> _Rates:
+    longest = max(prompt_tokens + 1, _SHARED_PROMPT_TOKENS + generate)
+    if longest > supervisor.info.context:
         raise RejectedInput(f"this needs a context of {longest}, but it is {supervisor.info.context}")
-    alone = await single_rates(supervisor, prompt, generate)
-    return *alone, await shared_rate(supervisor, sessions, _SHARED_PROMPT, generate)
+    rates = _Rates()
+    for number in range(1, rounds + 1):
+        note(f"Round {number} of {rounds}")
+        prompt, generation = await single_rates(supervisor, prompt_tokens, generate)
+        rates.prompt.append(prompt)
+        rates.generation.append(generation)
+        rates.sessions.append(await shared_rate(supervisor, sessions, _SHARED_PROMPT_TOKENS, generate))
+    return _Rates(sorted(rates.prompt), sorted(rates.generation), sorted(rates.sessions))
+
+
+def _print_json(info: Info, rates: _Rates, bandwidth: float | None) -> None:
+    report = {
+        "model": info.model,
+        "quant": info.quant,
+        "kernels": info.kernels,
+        "threads": info.threads,
+        "tokens_per_second": asdict(rates),
+        "bandwidth": bandwidth,
+        "limit": bandwidth / info.bytes_read_per_token if bandwidth else None,
+    }
+    print(jsonlib.dumps(report))
+
+
+def _print_rate(title: str, values: list[float]) -> None:
+    print(f"{title:22} {statistics.median(values):9.1f} tokens/s ({min(values):.1f}-{max(values):.1f})")
+
+
+def _print_memory_limit(info: Info, rates: _Rates, bandwidth: float) -> None:
+    limit = bandwidth / info.bytes_read_per_token
+    share = statistics.median(rates.generation) / limit
+    print(f"{'Memory limit':22} {limit:9.1f} tokens/s at {bandwidth / 1e9:.1f} GB/s; generation is {share:.0%} of it")
 
 
 @option_flags(
     "load_options",
     SupervisorOptions,
     group="Model",
-    without=("max_sessions", "system"),
+    without=("max_sessions", "system"),  # --sessions gives the one, and raw prompts have no use for the other
     shown_defaults={"speculation": "off"},
 )
 def bench(
     model: str,
     *,
-    prompt_tokens: Positive = 512,
-    generate: Positive = 128,
-    sessions: Positive = 8,
-    rounds: Positive = 3,
+    prompt_tokens: Annotated[int, ABOVE_ZERO] = 512,
+    generate: Annotated[int, ABOVE_ZERO] = 128,
+    sessions: Annotated[int, ABOVE_ZERO] = 8,
+    rounds: Annotated[int, ABOVE_ZERO] = 3,
     json: bool = False,
     load_options: SupervisorOptions,
 ) -> None:
@@ -73,34 +108,20 @@ def bench(
     json
         Write JSON.
     """
-    if "chat_template" in load_options:
-        raise RejectedInput("--chat-template changes nothing here, since the prompt is random tokens")
-    asks_for_guesses = any(load_options.get(name) for name in ("draft", "draft_tokens", "mtp_from", "mtp_fixed"))
-    if asks_for_guesses or load_options.get("speculation") not in (None, "auto", "off"):
-        raise RejectedInput("guesses at random tokens say nothing of real text; measure speculation with `prism load`")
+    _refuse_unmeasured(load_options)
 
-    async def measure() -> tuple[Info, list[tuple[float, ...]]]:
+    async def load_and_measure() -> tuple[Info, _Rates]:
         async with supervising(model, load_options | {"speculation": "off", "max_sessions": sessions}) as supervisor:
-            results = []
-            for number in range(rounds):
-                note(f"Round {number + 1} of {rounds}")
-                results.append(await _round(supervisor, prompt_tokens, generate, sessions))
-            return supervisor.info, results
+            return supervisor.info, await _measure(supervisor, prompt_tokens, generate, sessions, rounds)
 
-    info, results = anyio.run(measure)
-    rates = dict(zip(("prompt", "generation", "sessions"), map(sorted, zip(*results, strict=True)), strict=True))
-    bandwidth = _bandwidth(info.threads, load_options.get("cache_dir")) if info.device == "cpu" else None
-    limit = bandwidth and bandwidth / info.bytes_read_per_token
+    info, rates = anyio.run(load_and_measure)
+    bandwidth = memory_bandwidth(info.threads, load_options.get("cache_dir")) if info.device == "cpu" else None
     if json:
-        facts = {"model": info.model, "quant": info.quant, "kernels": info.kernels, "threads": info.threads}
-        return print(jsonlib.dumps(facts | {"tokens_per_second": rates, "bandwidth": bandwidth, "limit": limit}))
+        _print_json(info, rates, bandwidth)
+        return
     print(harmless(f"{info.model}: {info.architecture} {info.quant}; {info.kernels}, {info.threads} threads"))
-    titles = f"Prompt of {prompt_tokens}", "Generation", f"{sessions} sessions in all"
-    for title, values in zip(titles, rates.values(), strict=True):
-        print(f"{title:22} {statistics.median(values):9.1f} tokens/s ({values[0]:.1f}-{values[-1]:.1f})")
-    if bandwidth and limit:
-        share = statistics.median(rates["generation"]) / limit
-        print(
-            f"{'Memory limit':22} {limit:9.1f} tokens/s at {bandwidth / 1e9:.1f} GB/s; generation is {share:.0%} of it"
-        )
-    return None
+    _print_rate(f"Prompt of {prompt_tokens}", rates.prompt)
+    _print_rate("Generation", rates.generation)
+    _print_rate(f"{sessions} sessions in all", rates.sessions)
+    if bandwidth:
+        _print_memory_limit(info, rates, bandwidth)

@@ -14,6 +14,8 @@ def devices() -> None:
     try:
         for gpu in find_gpus():
             facts = f"{gpu.name}, {gpu.memory / 2**30:.1f} GiB, compute capability {gpu.capability / 10}"
-            print(f"cuda {gpu.index}: {facts}{'' if gpu.usable else ' (too old for Prism)'}")
+            if not gpu.usable:
+                facts += " (too old for Prism)"
+            print(f"cuda {gpu.index}: {facts}")
     except ModelError as error:
         print(f"cuda: {error}")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict, TypeVar, get_args, get_origin
 
 import cyclopts
-from cyclopts import Parameter, Token
+from cyclopts import Parameter, Token, validators
 from msgspec import Meta
 
 from prism.options.declaring import Option, declared
@@ -33,6 +33,9 @@ def _convert_without_rounding(kind: Any, tokens: Sequence[Token]) -> object:
 
 EVERY_FLAG = Parameter(negative=(), converter=_convert_without_rounding)
 """The `default_parameter` of an app. No flag gets a `--no-` form unasked, and no integer is rounded."""
+
+ABOVE_ZERO = Parameter(validator=validators.Number(gt=0))
+"""Annotates a flag whose number must be positive."""
 
 
 def _utf8_argument(_: object, tokens: Sequence[Token]) -> str:

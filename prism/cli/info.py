@@ -1,17 +1,15 @@
 """`prism info`"""
 
 import json as jsonlib
+from collections.abc import Mapping
 from typing import Annotated
 
-from cyclopts import Parameter, validators
-
+from prism.cli.flags import ABOVE_ZERO
 from prism.cli.terminal import harmless, progress_bars
 from prism.errors import ModelError
 
-Positive = Parameter(validator=validators.Number(gt=0))
 
-
-def _shown(name: str, value: object) -> str:
+def _value_text(name: str, value: object) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{kind} ({count} tensors)" for kind, count in value.items())
     if isinstance(value, bool):
@@ -21,11 +19,18 @@ def _shown(name: str, value: object) -> str:
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
+def _print_facts(facts: Mapping[str, object]) -> None:
+    for name, value in facts.items():
+        if value is not None:
+            label = name.replace("_bytes", "").replace("_", " ")
+            print(harmless(f"{label:18} {_value_text(name, value)}"))
+
+
 def info(
     model: str,
     *,
-    sessions: Annotated[int, Positive] = 1,
-    context: Annotated[int | None, Positive] = None,
+    sessions: Annotated[int, ABOVE_ZERO] = 1,
+    context: Annotated[int | None, ABOVE_ZERO] = None,
     json: bool = False,
     cache_dir: str | None = None,
 ) -> None:
@@ -54,8 +59,6 @@ def info(
     if json:
         print(jsonlib.dumps(facts, indent=2))
     else:
-        for name, value in facts.items():
-            if value is not None:
-                print(harmless(f"{name.replace('_bytes', '').replace('_', ' '):18} {_shown(name, value)}"))
+        _print_facts(facts)
     if not facts["can_run"]:
         raise ModelError(f"{model}: {facts['reason']}")

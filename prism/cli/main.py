@@ -4,19 +4,28 @@ import os
 import re
 import signal
 import sys
+from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
 import cyclopts
 
 from prism.cli.flags import EVERY_FLAG
-from prism.cli.terminal import complain, use_utf8
+from prism.cli.terminal import show_error, use_utf8
 from prism.errors import DeadlineExceeded, ModelError, Overloaded, PrismError, RejectedInput, SessionFault
 
 COMMANDS = ("chat", "serve", "top", "load", "bench", "worker", "build_library", "pull", "convert", "info", "devices")
 BAD_INPUT = 2
 EXIT_STATUSES = {RejectedInput: BAD_INPUT, ModelError: 3, DeadlineExceeded: 4, SessionFault: 5, Overloaded: 6}
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://.*")
+
+
+def _needed_commands() -> Sequence[str]:
+    """Only the command that will run is imported, so that each starts quickly. The general help needs them all."""
+    for name in COMMANDS:
+        if sys.argv[1:2] == [name.replace("_", "-")]:
+            return [name]
+    return COMMANDS
 
 
 def _app() -> cyclopts.App:
@@ -29,8 +38,7 @@ def _app() -> cyclopts.App:
         default_parameter=EVERY_FLAG,
         result_action="return_value",
     )
-    # Only the command that will run is imported, so that each starts quickly.
-    for name in [name for name in COMMANDS if sys.argv[1:2] == [name.replace("_", "-")]] or COMMANDS:
+    for name in _needed_commands():
         app.command(getattr(import_module(f"prism.cli.{name}"), name))
     return app
 
@@ -41,17 +49,25 @@ def _drop_service_link() -> None:
         del os.environ["PRISM_PORT"]
 
 
+def _exit_status(error: PrismError) -> int:
+    for kind, status in EXIT_STATUSES.items():
+        if isinstance(error, kind):
+            return status
+    return 1
+
+
 def main() -> int:
+    """Run the command in `sys.argv`, and return the exit status."""
     use_utf8()
     _drop_service_link()
     try:
         return int(_app()(exit_on_error=False, print_error=False) or 0)
     except cyclopts.CycloptsError as error:
-        complain(f"{error} See `prism --help`.")
+        show_error(f"{error} See `prism --help`.")
         return BAD_INPUT
     except PrismError as error:
-        complain(error)
-        return next((status for kind, status in EXIT_STATUSES.items() if isinstance(error, kind)), 1)
+        show_error(error)
+        return _exit_status(error)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:

@@ -17,5 +17,5 @@ def pull(model: str, *, cache_dir: str | None = None) -> None:
 
     with naming(model), progress_bars() as progress:
         path = locate(model, cache_dir, progress, hub="always", runnable=True)
-        path.stat()
+        path.stat()  # a local file that is missing must be an error too
     print(path)

@@ -12,18 +12,13 @@ from prism.actors.supervisor import Supervisor
 from prism.cli.flags import EVERY_FLAG, option_flags
 from prism.cli.terminal import harmless
 from prism.errors import ModelError, RejectedInput
-from prism.options.sampling import SAMPLING_OPTIONS, Sampling, SamplingOptions
+from prism.options.sampling import SAMPLING_OPTIONS, Sampling, SamplingOptions, neutral_sampling
 from prism.options.supervisor import SupervisorOptions
 from prism.options.values import check_seed, checked
-from prism.worker.lines import MAX_FRAME_BYTES, Fatal, Lines, claim
-from prism.worker.worker import DEFAULT_CONTEXT, PROTOCOL_SAMPLING, Launch, serve
+from prism.worker.lines import MAX_FRAME_BYTES, FatalError, JsonLines, take_over_output
+from prism.worker.session_worker import DEFAULT_CONTEXT, PROTOCOL_SAMPLING, SessionWorkerConfig, serve_session
 
 _HELP = "Serve one session in JSON Lines, on stdin and stdout."
-_LAST_WORDS = {
-    (cyclopts.CycloptsError, RejectedInput): "an option is unknown, repeated, missing or not valid",
-    (ModelError,): "the model cannot be loaded",
-    (Exception,): "it cannot go on",
-}
 
 _DEFAULT_LOAD_OPTIONS = SupervisorOptions(threads=1, speculation="off")
 _LOAD_HELP = {
@@ -32,8 +27,9 @@ _LOAD_HELP = {
     "or less if the model or --memory holds less.",
 }
 
+# `prism` passes every argument to `worker` unparsed, and `_worker_commands` parses them.
 worker = cyclopts.App(name="worker", help=_HELP, help_flags=(), version_flags=())
-_launcher = cyclopts.App(
+_worker_commands = cyclopts.App(
     name="prism worker",
     help=_HELP,
     help_epilogue="Exit status: 0 when the input ends between requests, and 1 for any failure.",
@@ -44,7 +40,7 @@ _launcher = cyclopts.App(
 )
 
 
-@_launcher.default
+@_worker_commands.default
 @option_flags(
     "sampling",
     SamplingOptions,
@@ -56,15 +52,12 @@ _launcher = cyclopts.App(
     "load_options",
     SupervisorOptions,
     group="Model",
-    without=(
-        "max_sessions",
-        "max_queue",
-        "system",
-    ),  # there is one session, and each request has its whole conversation
+    # There is one session, and each request brings its whole conversation.
+    without=("max_sessions", "max_queue", "system"),
     shown_defaults=_DEFAULT_LOAD_OPTIONS,
     help_texts=_LOAD_HELP,
 )
-def _generate(
+def _session(
     *,
     model: str,
     seed: Annotated[int, Parameter(validator=validators.Number(lt=2**32))],
@@ -109,15 +102,16 @@ def _generate(
         "backend": backend,
         "context": load_options.get("context"),
         "max_output_tokens": max_output_tokens,
-        "sampling": checked(PROTOCOL_SAMPLING | sampling, Sampling),
+        "sampling": checked(neutral_sampling() | PROTOCOL_SAMPLING | sampling, Sampling),
         "thinking": thinking,
         "cache_reuse": cache_reuse,
         "reasons": reasons,
     }
-    anyio.run(serve, Supervisor(model, **load_options), checked(given, Launch), Lines())
+    config = checked(given, SessionWorkerConfig)
+    anyio.run(serve_session, Supervisor(model, **load_options), config, JsonLines())
 
 
-@_launcher.command
+@_worker_commands.command
 def tokens(
     *,
     model: str,
@@ -151,7 +145,7 @@ def tokens(
         Add the cause to the line on stderr.
     """
     from prism.weights.locate import locate, naming
-    from prism.worker import token_worker
+    from prism.worker.token_worker import TokenWorker, TokenWorkerConfig
 
     given = {
         "context": context,
@@ -160,27 +154,35 @@ def tokens(
         "special_input": special_input,
         "insert_special": insert_special,
     }
-    launch, lines = checked(given, token_worker.Launch), Lines()
+    config = checked(given, TokenWorkerConfig)
+    lines = JsonLines()
     with naming(model):
-        running = token_worker.TokenWorker(locate(model, cache_dir, lambda _: None), launch, lines)
-    running.serve()
+        path = locate(model, cache_dir, lambda _: None)
+        token_worker = TokenWorker(path, config, lines)
+    token_worker.serve()
 
 
-def _last_words(error: Exception, *, with_cause: bool) -> str:
+def _exit_message(error: Exception, *, with_cause: bool) -> str:
     """A cause may hold a path, which the protocol keeps off stderr."""
-    if with_cause or isinstance(error, Fatal):
+    if with_cause or isinstance(error, FatalError):
         return harmless(" ".join(str(error).split()))
-    return next(f"{words}; --reasons says more" for kinds, words in _LAST_WORDS.items() if isinstance(error, kinds))
+    if isinstance(error, cyclopts.CycloptsError | RejectedInput):
+        summary = "an option is unknown, repeated, missing or not valid"
+    elif isinstance(error, ModelError):
+        summary = "the model cannot be loaded"
+    else:
+        summary = "it cannot go on"
+    return f"{summary}; --reasons says more"
 
 
 @worker.default
 def _run(*arguments: Annotated[str, Parameter(allow_leading_hyphen=True)]) -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # an owner cancels by ending the process, whose children end with it
-    stderr = claim(2)
+    stderr = take_over_output(2)
     try:
-        _launcher(arguments, exit_on_error=False, print_error=False)
+        _worker_commands(arguments, exit_on_error=False, print_error=False)
     except Exception as error:
-        line = f"prism worker: {_last_words(error, with_cause='--reasons' in arguments)}\n"
+        line = f"prism worker: {_exit_message(error, with_cause='--reasons' in arguments)}\n"
         os.write(stderr, line.encode(errors="replace"))
         return 1
     return 0
