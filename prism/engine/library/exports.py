@@ -14,7 +14,7 @@ from prism.engine.loop_thread import DownloadCallback
 from prism.engine.running_reply import TokenCallback
 from prism.errors import PrismError, RejectedInput, SessionFault
 
-Pointer: TypeAlias = Any
+CPointer: TypeAlias = Any
 """A C pointer, as cffi gives it. NULL is false."""
 
 _FINISH_CODES = {"stop": 0, "length": 1, "cancelled": 2}
@@ -37,13 +37,13 @@ def _error_message(error: BaseException) -> str:
     return message
 
 
-def _download_callback(callback: Pointer, user: Pointer) -> DownloadCallback | None:
+def _download_callback(callback: CPointer, user: CPointer) -> DownloadCallback | None:
     if not callback:
         return None
     return lambda step: callback(user, _c_string(step.name), step.done, step.total, step.index, step.count)
 
 
-def _token_callback(callback: Pointer, user: Pointer) -> TokenCallback | None:
+def _token_callback(callback: CPointer, user: CPointer) -> TokenCallback | None:
     if not callback:
         return None
 
@@ -72,18 +72,18 @@ class Exports:
             if name.startswith("py_"):
                 self._export(name, getattr(self, name.removeprefix("py_")))
 
-    def last_error(self) -> Pointer:
+    def last_error(self) -> CPointer:
         """Return the message of this thread's last failure."""
         return getattr(self._per_thread, "error", self._no_error)
 
-    def devices(self) -> Pointer:
+    def devices(self) -> CPointer:
         """Return the output of `prism devices`."""
         # A process of its own keeps LLVM and the GPU's driver out of the host.
         command = [sys.executable, "-P", "-E", "-c", "from prism.cli.devices import devices; devices()"]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True)
         return self._copy_for_caller(done.stdout)
 
-    def download(self, spec: Pointer, cache_dir: Pointer, progress: Pointer, user: Pointer) -> Pointer:
+    def download(self, spec: CPointer, cache_dir: CPointer, progress: CPointer, user: CPointer) -> CPointer:
         """Call `Engine.download`, and return the path."""
         path = Engine.download(
             self._required_text("spec", spec),
@@ -92,7 +92,7 @@ class Exports:
         )
         return self._copy_for_caller(bytes(path))
 
-    def engine_load(self, model: Pointer, options: Pointer, progress: Pointer, user: Pointer) -> Pointer:
+    def engine_load(self, model: CPointer, options: CPointer, progress: CPointer, user: CPointer) -> CPointer:
         """Make an `Engine`, and return its handle."""
         engine = Engine(
             self._required_text("model", model),
@@ -103,42 +103,42 @@ class Exports:
         self._engines[number] = engine
         return self._ffi.cast("prism_engine *", number)
 
-    def engine_free(self, handle: Pointer) -> None:
+    def engine_free(self, handle: CPointer) -> None:
         """Close the engine and forget its handle. NULL is ignored."""
         if handle:
             self._engine(handle).close()
             del self._engines[self._handle_number(handle)]
 
-    def engine_set(self, handle: Pointer, key: Pointer, value: Pointer) -> int:
+    def engine_set(self, handle: CPointer, key: CPointer, value: CPointer) -> int:
         """Call `Engine.set`."""
         self._engine(handle).set(self._required_text("key", key), self._optional_text("value", value))
         return 0
 
-    def engine_send(self, handle: Pointer, text: Pointer, callback: Pointer, user: Pointer) -> int:
+    def engine_send(self, handle: CPointer, text: CPointer, callback: CPointer, user: CPointer) -> int:
         """Call `Engine.send`, and return the finish code."""
         reply = self._engine(handle).send(self._required_text("text", text), _token_callback(callback, user))
         return _FINISH_CODES[reply.finish_reason]
 
-    def engine_complete(self, handle: Pointer, text: Pointer, callback: Pointer, user: Pointer) -> int:
+    def engine_complete(self, handle: CPointer, text: CPointer, callback: CPointer, user: CPointer) -> int:
         """Call `Engine.extend`, and return the finish code."""
         reply = self._engine(handle).extend(self._required_text("text", text), _token_callback(callback, user))
         return _FINISH_CODES[reply.finish_reason]
 
-    def engine_reset(self, handle: Pointer) -> int:
+    def engine_reset(self, handle: CPointer) -> int:
         """Call `Engine.reset`."""
         self._engine(handle).reset()
         return 0
 
-    def engine_cancel(self, handle: Pointer) -> None:
+    def engine_cancel(self, handle: CPointer) -> None:
         """Call `Engine.cancel`. NULL is ignored."""
         if handle:
             self._engine(handle).cancel()
 
-    def engine_info_json(self, handle: Pointer) -> Pointer:
+    def engine_info_json(self, handle: CPointer) -> CPointer:
         """Return `Engine.info` as JSON."""
         return self._copy_for_caller(msgspec.json.encode(self._engine(handle).info))
 
-    def engine_stats_json(self, handle: Pointer) -> Pointer:
+    def engine_stats_json(self, handle: CPointer) -> CPointer:
         """Return `Engine.stats` as JSON."""
         return self._copy_for_caller(msgspec.json.encode(self._engine(handle).stats))
 
@@ -156,10 +156,10 @@ class Exports:
 
         self._ffi.def_extern(name)(guarded)
 
-    def _optional_text(self, name: str, pointer: Pointer) -> str | None:
+    def _optional_text(self, name: str, pointer: CPointer) -> str | None:
         return self._required_text(name, pointer) if pointer else None
 
-    def _required_text(self, name: str, pointer: Pointer) -> str:
+    def _required_text(self, name: str, pointer: CPointer) -> str:
         if not pointer:
             raise RejectedInput(f"{name} is NULL")
         try:
@@ -167,14 +167,14 @@ class Exports:
         except UnicodeDecodeError as error:
             raise RejectedInput(f"{name} is not valid UTF-8: {error.reason} at byte {error.start}") from None
 
-    def _copy_for_caller(self, data: bytes) -> Pointer:
+    def _copy_for_caller(self, data: bytes) -> CPointer:
         """The caller releases it with `prism_string_free`."""
         return self._lib.strdup(data)
 
-    def _handle_number(self, handle: Pointer) -> int:
+    def _handle_number(self, handle: CPointer) -> int:
         return int(self._ffi.cast("uintptr_t", handle))
 
-    def _engine(self, handle: Pointer) -> Engine:
+    def _engine(self, handle: CPointer) -> Engine:
         if not handle:
             raise RejectedInput("engine is NULL")
         engine = self._engines.get(self._handle_number(handle))
