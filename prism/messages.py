@@ -24,32 +24,44 @@ class TextPart(msgspec.Struct, frozen=True, tag="text"):
     """A piece of a message's content."""
 
     text: str
+    """It is always read as plain text, even if it spells a control token."""
 
 
 class FunctionCall(msgspec.Struct, frozen=True):
-    """The tool that a call names, and its arguments as JSON text."""
+    """What a call asks for."""
 
     name: str
+    """The tool's name."""
     arguments: str
+    """The JSON text of an object."""
 
 
 class ToolCall(msgspec.Struct, frozen=True, kw_only=True):
     """A call that the assistant made."""
 
     id: str = ""
+    """What its result quotes as `tool_call_id`."""
     type: Literal["function"] = "function"
+    """OpenAI's kind of tool."""
     function: FunctionCall
+    """The tool and its arguments."""
 
 
 class ChatMessage(msgspec.Struct, frozen=True, omit_defaults=True):
     """A checked message. It is immutable, so histories and prompts can share it."""
 
     role: Role
+    """Who wrote it."""
     parts: tuple[TextPart, ...] = ()
+    """Its content. `text` joins them."""
     reasoning: str | None = None
+    """What an assistant wrote before its answer."""
     tool_calls: tuple[ToolCall, ...] = ()
+    """The calls that an assistant made."""
     tool_call_id: str | None = None
+    """In a tool's result, the `id` of the call that it answers."""
     name: str | None = None
+    """The name of the speaker or of the tool, which only some templates show."""
     content_form: Literal["text", "list", "null"] = "text"
     """How the caller wrote the content. It has no meaning, but a history gives it back unchanged."""
 
@@ -114,11 +126,17 @@ class MessageJson(msgspec.Struct, kw_only=True, omit_defaults=True):
     """A message in the shape that OpenAI's API gives it."""
 
     role: Role
+    """Who wrote it."""
     content: str | list[TextPart] | None = None
+    """Its text, whole or in parts."""
     reasoning_content: str | None = None
+    """What an assistant wrote before its answer."""
     tool_calls: list[ToolCall] | None = None
+    """The calls that an assistant made."""
     tool_call_id: str | None = None
+    """In a tool's result, the `id` of the call that it answers."""
     name: str | None = None
+    """The name of the speaker or of the tool, which only some templates show."""
 
     def checked(self, index: int) -> ChatMessage:
         """The message that it stands for. `index` is its place in the conversation, for a `RejectedInput`."""

@@ -1,6 +1,5 @@
 """The options of a load test, and the loads and faults that they ask for."""
 
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from msgspec import Meta
 from prism.errors import RejectedInput
 from prism.options.declaring import Option, config_base, configured
 from prism.options.supervisor import MAX_SESSIONS, TextOrPath
+from prism.options.values import path_text
 
 T = TypeVar("T", int, float)
 
@@ -42,10 +42,6 @@ def _number_or_text(kind: type[T]) -> Callable[[object], object]:
         return _comma_separated(value)
 
     return convert
-
-
-def _path_text(path: object) -> object:
-    return os.fspath(path) if isinstance(path, os.PathLike) else path
 
 
 class LoadTestOptions(TypedDict, total=False):
@@ -83,7 +79,7 @@ class LoadTestOptions(TypedDict, total=False):
     timeout: Annotated[float | None, Option(120.0, Meta(gt=0, le=MAX_SECONDS))]
     """The seconds after which a request fails."""
 
-    prompts: Annotated[TextOrPath | None, Option(convert=_path_text, kept_as=str)]
+    prompts: Annotated[TextOrPath | None, Option(convert=path_text, kept_as=str)]
     """A file of your own prompts, as text, or as JSON Lines of chat messages or ShareGPT."""
 
     prompt_tokens: Annotated[int | str | None, Option("32-96", convert=_number_or_text(int))]

@@ -10,7 +10,7 @@ from msgspec import Meta
 from prism.errors import RejectedInput
 from prism.options.declaring import Option, config_base, configured
 from prism.options.template_file import template_source
-from prism.options.values import MAX_COUNT, parse_size
+from prism.options.values import MAX_COUNT, parse_size, path_text
 from prism.unicode import well_formed_texts
 
 MAX_THREADS = 1024
@@ -27,10 +27,6 @@ TextOrPath: TypeAlias = str | os.PathLike[str]
 def model_name(model: Any) -> Any:
     """A model's name as text. A path is made absolute, so that it is never taken for a name on the hub."""
     return str(Path(model).expanduser().absolute()) if isinstance(model, os.PathLike) else model
-
-
-def _path_text(path: object) -> object:
-    return os.fspath(path) if isinstance(path, os.PathLike) else path
 
 
 def as_quant(name: str) -> Quant:
@@ -95,7 +91,7 @@ class SupervisorOptions(TypedDict, total=False):
     mtp_fixed: Annotated[bool | None, Option(False)]
     """Always makes `draft_tokens` guesses with the block or the draft model, whether or not that pays."""
 
-    cache_dir: Annotated[TextOrPath | None, Option(convert=_path_text, kept_as=str)]
+    cache_dir: Annotated[TextOrPath | None, Option(convert=path_text, kept_as=str)]
     """Where downloads, converted models and compiled kernels go."""
 
     hang_timeout: Annotated[float | None, Option(5.0, Meta(ge=0.25))]

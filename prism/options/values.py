@@ -1,6 +1,7 @@
 """The kinds of value that options take, and the check that names a bad one."""
 
 import numbers
+import os
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
@@ -25,6 +26,11 @@ def plain_number(value: object) -> object:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         return value
     return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def path_text(path: object) -> object:
+    """A path as text. Anything else stays as it is."""
+    return os.fspath(path) if isinstance(path, os.PathLike) else path
 
 
 def checked(values: Mapping[str, Any], kind: type[T]) -> T:
