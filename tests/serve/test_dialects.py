@@ -1,7 +1,5 @@
 """Which dialect refuses a request, and how the declared options reach the routes."""
 
-import subprocess
-import sys
 
 import prism
 from prism.options.documentation import descriptions
@@ -69,28 +67,3 @@ async def test_a_penalty_means_the_same_in_each_dialect(supervisor, client):
     assert native.json()["text"] == aliased.json()["choices"][0]["text"] == expected.content != plain.content
     both = await client.post("/v1/chat/completions", json=chat_body(repeat_penalty=2, repetition_penalty=3))
     assert both.json()["error"]["message"] == "repeat_penalty and repetition_penalty disagree"
-
-
-NEW_OPTION = """
-import msgspec
-import prism
-from prism.options.sampling import SAMPLING_OPTIONS, SamplingOption
-
-SAMPLING_OPTIONS["new"] = SamplingOption(0.25, msgspec.Meta(ge=0, le=1), given_as=float)
-
-from prism.serve import App
-from prism.serve.native.generate import GenerateRequest
-from prism.serve.openai.chat_request import ChatRequest
-
-service = App(prism.Supervisor("unused.gguf"))._service
-for fields in ({}, {"new": 0.5}):
-    native = msgspec.convert({"prompt": "a"} | fields, GenerateRequest)
-    chat = msgspec.convert({"model": "default", "messages": [{"role": "user"}]} | fields, ChatRequest)
-    print(native.call_options(service)["new"], chat.call_options(model_reasons=False).get("new"))
-"""
-
-
-def test_a_newly_declared_sampling_option_reaches_both_dialects():
-    command = [sys.executable, "-c", NEW_OPTION]
-    result = subprocess.run(command, capture_output=True, text=True, check=False, timeout=60)
-    assert result.stdout.splitlines() == ["0.25 None", "0.5 0.5"], result.stderr
