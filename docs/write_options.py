@@ -5,10 +5,9 @@ from typing import Literal, get_args, get_origin
 
 from prism.options.calls import PromptOptions, ReplyOptions
 from prism.options.declaring import Option, declared
-from prism.options.documentation import descriptions
+from prism.options.documentation import descriptions, range_text
 from prism.options.sampling import SamplingOptions
 from prism.options.supervisor import SupervisorOptions
-from prism.options.values import MAX_COUNT
 
 PAGE = """\
 <!-- Written by docs/write_options.py from the declarations in prism/options. -->
@@ -57,16 +56,11 @@ def limits(option: Option) -> str:
     """The values that an option may have, where its type or its bounds say."""
     if get_origin(option.kept_as) is Literal:
         return ", ".join(f'`"{choice}"`' for choice in get_args(option.kept_as))
-    bounds = option.limits
-    if not bounds:
+    if not option.limits:
         return ""
-    phrases = {
-        "above {:,}": bounds.gt,
-        "at least {:,}": bounds.ge,
-        "at most {:,}": bounds.le if bounds.le and bounds.le < MAX_COUNT else None,  # a higher one is only the type's
-        "at most {:,} characters": bounds.max_length,
-    }
-    return " and ".join(phrase.format(bound) for phrase, bound in phrases.items() if bound is not None)
+    if option.limits.max_length:
+        return f"at most {option.limits.max_length} characters"
+    return range_text(option.limits)
 
 
 def table(options: type) -> str:

@@ -4,6 +4,7 @@ from prism.actors.session import Session
 from prism.actors.stream import Stream
 from prism.actors.supervisor import Supervisor
 from prism.engine.engine import Engine
+from prism.engine.load_options import EngineOptions
 from prism.engine.reports import EngineInfo, EngineStats
 from prism.errors import (
     ContextOverflow,
@@ -30,6 +31,7 @@ __all__ = [
     "DeadlineExceeded",
     "Engine",
     "EngineInfo",
+    "EngineOptions",
     "EngineStats",
     "Event",
     "FaultKind",

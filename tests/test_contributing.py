@@ -17,16 +17,14 @@ from tests.support.server import PRISM, serving
 GUIDE = (Path(__file__).parents[1] / "docs" / "contributing.md").read_text()
 PACKAGE = Path(prism.__file__).parent
 IN_PYTHON = """
-import anyio, json, prism, sys
+import anyio, prism, sys
 
 async def main():
     async with prism.Supervisor(sys.argv[1]) as supervisor:
-        return await supervisor.complete("Hi", even_bonus=100, max_tokens=20)
+        for bonus in (100, -100):
+            print((await supervisor.complete("Hi", even_bonus=bonus, max_tokens=20)).token_ids)
 
-with prism.Engine(sys.argv[1]) as engine:
-    engine.set("even_bonus", -100)
-    engine.set("max_tokens", 20)
-    print(json.dumps([anyio.run(main).token_ids, engine.extend("Hi").token_ids]))
+anyio.run(main)
 """
 
 
@@ -66,7 +64,7 @@ def test_every_path_that_it_names_exists():
 def test_the_new_option_works_in_python_and_on_the_command_line(extended, tiny):
     result = run(sys.executable, "-c", IN_PYTHON, tiny)
     assert result.returncode == 0, result.stderr
-    assert [parities(token_ids) for token_ids in json.loads(result.stdout)] == [{0}, {1}]
+    assert [parities(json.loads(line)) for line in result.stdout.splitlines()] == [{0}, {1}]
 
     chat = (PRISM, "chat", tiny, "--prompt", "Hi", "--max-tokens", 20, "--temperature", 0)
     assert run(*chat, "--even-bonus", 100).stdout not in ("", run(*chat, "--even-bonus", -100).stdout)

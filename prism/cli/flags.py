@@ -6,12 +6,10 @@ from typing import Annotated, Any, Literal, TypedDict, TypeVar, get_args, get_or
 
 import cyclopts
 from cyclopts import Parameter, Token, validators
-from msgspec import Meta
 
 from prism.options.declaring import Option, declared
-from prism.options.documentation import descriptions
+from prism.options.documentation import descriptions, range_text
 from prism.options.sampling import SamplingOption
-from prism.options.values import MAX_COUNT
 
 Command = TypeVar("Command", bound=Callable[..., object])
 
@@ -66,15 +64,8 @@ def _flag_type(name: str, option: Option) -> Any:
     return option.given_as
 
 
-def _range_text(limits: Meta) -> str:
-    bounds = {"at least": limits.ge, "above": limits.gt, "below": limits.lt, "at most": limits.le}
-    # MAX_COUNT only keeps a number within 32 bits, which is not worth a reader's attention.
-    phrases = [f"{words} {bound}" for words, bound in bounds.items() if bound not in (None, MAX_COUNT)]
-    return " and ".join(phrases)
-
-
 def _help_text(description: str, option: Option) -> str:
-    if option.limits and (allowed := _range_text(option.limits)):
+    if option.limits and (allowed := range_text(option.limits)):
         return f"{description} It must be {allowed}."
     # cyclopts lists the choices itself only if they are the flag's type.
     if option.given_as is str and get_origin(option.kept_as) is Literal:

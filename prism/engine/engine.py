@@ -138,9 +138,9 @@ class Engine:
             return self._stats
 
     def set(self, key: str, value: str | float | None) -> None:
-        """Change `system`, `think`, `max_tokens`, `seed` or any sampling option. Raises `RejectedInput`.
+        """Change `system`, `think`, `max_tokens`, `temperature`, `top_k`, `top_p` or `seed`. Raises `RejectedInput`.
 
-        A new value for the seed or for a sampling option restarts the random stream from the seed.
+        A new value for one of the last four restarts the random stream from the seed.
         """
         with self._exclusive():
             settings = self._settings.changed(key, value)

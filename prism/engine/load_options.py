@@ -98,10 +98,8 @@ def _from_text(text: str) -> dict[str, object]:
         key, value = map(str.strip, item.split("=", 1))
         parsers.check_known("load option", key, _KEYS)
         values[key] = _value_of(key, value)
-    if template := values.get("chat_template"):
-        values["chat_template"] = Path(
-            str(template)
-        )  # an item cannot hold a template's line breaks, so it names a file
+    if template := values.get("chat_template"):  # an item cannot hold a template's line breaks, so it names a file
+        values["chat_template"] = Path(str(template))
     return values
 
 

@@ -1,15 +1,14 @@
 """The settings of an engine, which `Engine.set` changes between turns."""
 
 from datetime import datetime
-from typing import Any, Self, cast
+from typing import Self, cast
 
 import msgspec
 
 from prism.engine import parsers
 from prism.engine.parsers import ValueParser
 from prism.options.calls import CallOptions
-from prism.options.sampling import MAX_TEMPERATURE, SAMPLING_OPTIONS, Sampling, neutral_sampling
-from prism.options.values import checked
+from prism.options.sampling import MAX_TEMPERATURE, neutral_sampling
 
 
 def _number_as_flag(text: str) -> bool:
@@ -23,8 +22,8 @@ def _top_p(text: str) -> float:
     return share
 
 
-# The settings that the embedding API names, with the values that it allows. Any other is a declared sampling option.
-_API_PARSERS: dict[str, ValueParser] = {
+# The embedding API fixes these seven settings, and the values that each allows.
+_PARSERS: dict[str, ValueParser] = {
     "system": str,
     "think": _number_as_flag,
     "max_tokens": parsers.unsigned(31),
@@ -33,15 +32,10 @@ _API_PARSERS: dict[str, ValueParser] = {
     "top_p": _top_p,
     "seed": parsers.unsigned(64),
 }
-_KEYS = dict.fromkeys([*_API_PARSERS, *SAMPLING_OPTIONS])
-
-_NeutralSampling: Any = msgspec.defstruct(
-    "NeutralSampling", [(name, Any, value) for name, value in neutral_sampling().items()], frozen=True
-)
 
 
-class EngineSettings(_NeutralSampling, frozen=True):  # type: ignore[misc, call-arg]
-    """The value of each setting, as it was given. A sampling option that is not listed here starts turned off."""
+class EngineSettings(msgspec.Struct, frozen=True):
+    """The value of each setting, as it was given."""
 
     system: str | None = None
     """The system prompt. None stands for the built-in one."""
@@ -60,17 +54,14 @@ class EngineSettings(_NeutralSampling, frozen=True):  # type: ignore[misc, call-
 
     def changed(self, key: str, value: object) -> Self:
         """Return these settings with one of them changed. Raises `RejectedInput`."""
-        parsers.check_known("setting", key, _KEYS)
-        if key not in _API_PARSERS:
-            value = parsers.parsed(key, value, parsers.parser_of(SAMPLING_OPTIONS[key]))
-            checked({key: value}, Sampling)
-        elif (key, value) != ("system", None):
-            value = parsers.parsed(key, value, _API_PARSERS[key])
+        parsers.check_known("setting", key, _PARSERS)
+        if (key, value) != ("system", None):
+            value = parsers.parsed(key, value, _PARSERS[key])
         return msgspec.structs.replace(self, **{key: value})
 
     def samples_like(self, other: Self) -> bool:
         """Say whether the seed and every sampling option are the same in both."""
-        return all(getattr(self, name) == getattr(other, name) for name in ("seed", *SAMPLING_OPTIONS))
+        return all(getattr(self, name) == getattr(other, name) for name in ("temperature", "top_k", "top_p", "seed"))
 
     def system_prompt(self) -> str:
         """Return the system prompt for a conversation that starts now."""
@@ -79,10 +70,12 @@ class EngineSettings(_NeutralSampling, frozen=True):  # type: ignore[misc, call-
         return self.system
 
     def sampling_options(self) -> CallOptions:
-        """Return every sampling option within its declared limits, so that the model's own defaults play no part."""
-        options = {name: getattr(self, name) for name in SAMPLING_OPTIONS}
+        """Return every sampling option, so that the model's defaults play no part. Those with no setting are off."""
+        options = neutral_sampling()
+        options["top_k"] = self.top_k
         options["temperature"] = min(max(self.temperature, 0), MAX_TEMPERATURE)
         options["top_p"] = min(self.top_p, 1)
         if self.top_p == 0:  # a session refuses 0, and greedy decoding means the same
-            options.update(temperature=0, top_p=1)
+            options["temperature"] = 0
+            options["top_p"] = 1
         return cast("CallOptions", options)

@@ -1,4 +1,4 @@
-"""Read the docstrings of options, for help texts, the OpenAPI document and the reference page."""
+"""Put options into words, for help texts, the OpenAPI document and the reference page."""
 
 import ast
 import inspect
@@ -6,6 +6,10 @@ import sys
 from functools import cache
 from itertools import pairwise
 from typing import Any
+
+from msgspec import Meta
+
+from prism.options.values import MAX_COUNT
 
 
 @cache
@@ -28,3 +32,11 @@ def descriptions(*declaring: Any) -> dict[str, str]:
     for options in declaring:
         found |= _docstrings_in(options.__module__)[options.__name__]
     return found
+
+
+def range_text(limits: Meta) -> str:
+    """Words such as "above 0 and at most 1". A bound that only keeps a number within its type is left out."""
+    bounds = {"at least": limits.ge, "above": limits.gt, "below": limits.lt, "at most": limits.le}
+    return " and ".join(
+        f"{words} {bound}" for words, bound in bounds.items() if bound is not None and bound < MAX_COUNT
+    )

@@ -20,7 +20,6 @@ from prism import Engine
 from prism.engine.load_options import load_options
 from prism.engine.settings import EngineSettings
 from prism.options.declaring import declared
-from prism.options.sampling import SAMPLING_OPTIONS
 from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import cpu_seconds, is_gone, wait_until
 from tests.support.tiny import CHATML, END_THINK, MARKERS, START, THINK, TYPES, Tiny, scripted
@@ -107,17 +106,8 @@ def test_load_options_reach_the_supervisor(tmp_path):
         assert time.monotonic() - began < 4  # the default is 5 seconds
 
 
-def test_every_sampling_option_is_a_setting():
-    for name, option in SAMPLING_OPTIONS.items():
-        assert EngineSettings().changed(name, str(option.default)).sampling_options()[name] == option.default
-    assert EngineSettings().changed("repeat_last_n", -1).sampling_options()["repeat_last_n"] == -1
-    for name, value in [("min_p", 2), ("min_p", ""), ("repeat_last_n", 1.5), ("presence_penalty", "nan")]:
-        with pytest.raises(prism.RejectedInput, match=f"^{name} cannot be"):
-            EngineSettings().changed(name, value)
-
-
 async def test_it_samples_as_a_session_with_its_seed_would(engine, supervisor):
-    options = {"temperature": 5, "top_k": 0, "top_p": 1, "min_p": 0.01, "presence_penalty": 50}
+    options = {"temperature": 5, "top_k": 0, "top_p": 1}
     engine.extend("This moves the random state on, and the settings then restart it.")
     for key, value in (options | {"seed": 7}).items():
         engine.set(key, value)
@@ -133,7 +123,7 @@ def test_unknown_keys_list_the_known_ones():
     with pytest.raises(prism.RejectedInput, match=r"'thread'.*threads, max_context"):
         Engine("./none.gguf", thread=2)
     with pytest.raises(prism.RejectedInput, match="system, think, max_tokens, temperature, top_k, top_p, seed"):
-        EngineSettings().changed("minp", "0")
+        EngineSettings().changed("min_p", "0")
 
 
 @pytest.mark.parametrize("key", ["think", "max_tokens", "temperature", "top_k", "top_p", "seed"])

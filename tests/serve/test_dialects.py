@@ -1,6 +1,5 @@
 """Which dialect refuses a request, and how the declared options reach the routes."""
 
-
 import prism
 from prism.options.documentation import descriptions
 from prism.options.sampling import SamplingOptions

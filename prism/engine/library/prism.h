@@ -46,8 +46,7 @@ prism_engine *prism_engine_load(const char *model, const char *options, prism_pr
 /* No other call on the engine may be running. NULL is ignored. */
 void prism_engine_free(prism_engine *engine);
 
-/* The keys are system, think, max_tokens, seed and every sampling option, such as temperature, top_k and top_p.
- * Only the value of system may be NULL. */
+/* The keys are system, think, max_tokens, temperature, top_k, top_p and seed. Only the value of system may be NULL. */
 int prism_engine_set(prism_engine *engine, const char *key, const char *value);
 
 /* Adds a user's turn through the chat template, and returns when the reply has ended. `on_token` may be NULL. */
