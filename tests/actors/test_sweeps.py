@@ -22,7 +22,7 @@ TURN = {"turn": "x" * 42, "max_tokens": 6}  # the reply crosses into a second ca
 
 def at_step(patch, pid, step, act):
     """Call `act` just before the host sends or takes the actor's message number `step`."""
-    counter, post, take = itertools.count(), Actor._post, Actor._take
+    counter, send, handle = itertools.count(), Actor._send, Actor._handle
 
     def wrap(method):
         def wrapped(actor, message):
@@ -32,8 +32,8 @@ def at_step(patch, pid, step, act):
 
         return wrapped
 
-    patch.setattr(Actor, "_post", wrap(post))
-    patch.setattr(Actor, "_take", wrap(take))
+    patch.setattr(Actor, "_send", wrap(send))
+    patch.setattr(Actor, "_handle", wrap(handle))
     return counter
 
 

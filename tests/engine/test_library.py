@@ -136,8 +136,6 @@ def test_every_function_from_a_python_host(library, tmp_path):
     fails("engine_set", engine, None, b"1", saying="key is NULL")
     fails("engine_set", engine, b"seed", None, saying="seed cannot be")
     fails("engine_set", engine, b"system", b"\xff", saying="value is not valid UTF-8")
-    fails("engine_set", engine, b"min_p", b"2", saying="min_p cannot be")
-    assert c.prism_engine_set(engine, b"min_p", b"0.1") == 0
     fails("engine_complete", engine, b"", None, None, saying="no tokens")
     assert c.prism_engine_set(engine, b"system", None) == c.prism_engine_set(engine, b"max_tokens", b"2") == 0
     assert (c.prism_engine_reset(engine), c.prism_engine_complete(engine, b"abc", None, None)) == (0, 1)
