@@ -62,7 +62,7 @@ async def soak(model: Path, rounds: int, seconds: float, fault_rate: float) -> b
                 faults=report.faults_injected, harmed=report.bystanders_harmed, checked=report.replies_checked
             )
             counts.update(failed_rounds=not report.passed or bool(level.errors))
-            spans = [(one.due, one.due + one.total_secs) for one in level.requests if one.undisturbed]
+            spans = [(one.due, one.due + one.total_secs) for one in level.requests if one.is_bystander]
             for fault in level.faults:
                 over = fault.at + (fault.recover_secs or SLOW_SECONDS)
                 counts.update(

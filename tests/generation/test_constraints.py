@@ -136,6 +136,7 @@ async def test_the_death_of_an_actor_ends_its_constraint_s_process(supervisor):
             async with session.stream("Hi", regex=SLOW_REGEX) as events:
                 await eventually(actor.children)
                 (worker,) = actor.children()
+                await eventually(lambda: worker.name() == "prism-grammar")  # by then it has closed the actor's socket
                 worker.suspend()
                 os.kill(session.pid, signal.SIGKILL)
                 await events.drain()
