@@ -25,7 +25,8 @@ _PATTERNS: dict[type, str] = {
     types.BytesType: r"([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?",
 }
 
-_encoder = msgspec.json.Encoder(decimal_format="number")
+exact_encoder = msgspec.json.Encoder(decimal_format="number")
+"""Writes a `Decimal` as a JSON number with all its digits."""
 
 
 def _narrow_string(schema: Schema, kind: types.Type) -> None:
@@ -124,7 +125,7 @@ def bounded_json(value: object, option: str) -> str:
         level = [item for items in containers for item in (items.values() if isinstance(items, dict) else items)]
     if level:
         raise RejectedInput(f"{option} cannot be nested more than {MAX_SCHEMA_DEPTH} deep", option)
-    text = _encoder.encode(well_formed_texts(value, MAX_SCHEMA_DEPTH + 1))
+    text = exact_encoder.encode(well_formed_texts(value, MAX_SCHEMA_DEPTH + 1))
     if len(text) > MAX_SCHEMA_BYTES:
         raise too_large
     return text.decode()

@@ -346,9 +346,9 @@ class Actor:
         self._services.background.start(reap)
         with anyio.move_on_after(0.5):  # a stalled loader must not delay the error
             await reaped.wait()
-        if isinstance(self.error, SessionFault):
-            cause = self.error.cause
-            kind = self.error.kind
+        if self.fault:
+            cause = self.fault.cause
+            kind = self.fault.kind
             if has_exited:
                 cause = f"the actor {describe_exit(code)}"
                 kind = "killed" if code == -signal.SIGKILL else "crashed"

@@ -53,8 +53,7 @@ class Supervisor:
         progress: ProgressCallback | None = None,
         **options: Unpack[SupervisorOptions],
     ) -> None:
-        self._config = supervisor_config(options)
-        self._load = checked({"model": model_name(model), "config": self._config}, Load)
+        self._load = checked({"model": model_name(model), "config": supervisor_config(options)}, Load)
         self._progress = progress
         self._running: Pool | None = None
 
@@ -104,7 +103,7 @@ class Supervisor:
 
     def _deadline(self, timeout: float | None) -> Deadline:
         self._pool.check_usable()
-        return Deadline(call_config({"timeout": timeout}, self.info.sampling).timeout)
+        return Deadline(call_config({"timeout": timeout}).timeout)
 
     @asynccontextmanager
     async def session(
@@ -124,7 +123,7 @@ class Supervisor:
         _check_text("system", system)
         if isinstance(history, str | Mapping):
             raise RejectedInput("history must be a list of messages")
-        messages = with_system(self._config.system if system is None else system, as_messages(history or ()))
+        messages = with_system(self._load.config.system if system is None else system, as_messages(history or ()))
         if system and messages[0].text != well_formed(system):
             raise RejectedInput("the history has a system message that differs from `system`; give only one")
         seed = None if seed is None else check_seed(seed)
@@ -132,7 +131,7 @@ class Supervisor:
             yield Session(self._pool, entry, messages, seed)
 
     def _conversation(self, messages: Turn) -> Prompt:
-        return chat_prompt(with_system(self._config.system, chat_prompt(as_messages(messages)).messages))
+        return chat_prompt(with_system(self._load.config.system, chat_prompt(as_messages(messages)).messages))
 
     @asynccontextmanager
     async def _pooled(

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import anyio
 import msgspec
 
+from prism.schemas import exact_encoder
 from prism.serve.dialect import Dialect
 from prism.serve.exchange import HttpExchange
 from prism.serve.refusals import Refusal, server_full
@@ -19,7 +20,6 @@ MAX_DEPTH = 100
 MAX_CONTAINERS = 100_000  # a million empty lists would hold up every stream for a second
 
 _decoder = msgspec.json.Decoder(float_hook=Decimal)  # so that a schema keeps every digit, and 1e999 reaches its field
-_number_encoder = msgspec.json.Encoder(decimal_format="number")
 _verbatim_decoder = msgspec.json.Decoder(float_hook=msgspec.Raw)
 
 _VALUE_BYTES = 64  # about what Python needs for each item of a parsed list or object
@@ -119,4 +119,4 @@ async def read_body(exchange: HttpExchange, dialect: Dialect, body_type: type[T]
 
 def with_exact_numbers(value: object) -> Any:
     """Return part of a body as plain data, whose fractions keep all their digits when written as JSON again."""
-    return _verbatim_decoder.decode(_number_encoder.encode(value))
+    return _verbatim_decoder.decode(exact_encoder.encode(value))

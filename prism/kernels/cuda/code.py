@@ -64,10 +64,6 @@ class GpuCode(KernelCode):
         """Wait until every thread of the block gets here."""
         self.assembly("bar.sync 0;", "~{memory}", VOID)
 
-    def sync_warp(self) -> None:
-        """Wait until every lane of the warp gets here."""
-        self.assembly("bar.warp.sync -1;", "~{memory}", VOID)
-
     def prefetch(self, address: Pointer, size: int) -> None:
         """Pull bytes into the L2 cache, on cards that can do so in one instruction."""
         if self._overlaps:

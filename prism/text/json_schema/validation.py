@@ -7,12 +7,11 @@ from typing import Any
 import jsonschema_rs
 import msgspec
 
-from prism.schemas import Schema
+from prism.schemas import Schema, exact_encoder
 
 _MOST_QUOTED = 300  # characters of a value, or of a list of choices
 
 _decoder = msgspec.json.Decoder(float_hook=Decimal)
-_encoder = msgspec.json.Encoder(decimal_format="number")
 
 
 class BadSchema(ValueError):
@@ -29,7 +28,7 @@ def exactly_decoded(text: str) -> Any:
 
 def exactly_encoded(value: object) -> str:
     """The reverse of `exactly_decoded`."""
-    return _encoder.encode(value).decode()
+    return exact_encoder.encode(value).decode()
 
 
 def place_of(schema: Any) -> str:
