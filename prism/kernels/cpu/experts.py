@@ -6,7 +6,8 @@ Routing sorts the pairs by expert, so that each expert's weights are read once f
 import math
 
 from prism.kernels.cpu.compiler import CpuCode
-from prism.kernels.cpu.layout import PanelLayout, write_panels
+from prism.kernels.cpu.layout import PanelLayout, Share
+from prism.kernels.cpu.products import write_panels
 from prism.kernels.emit import F32, I8, I64, Pointer, Value, Variable
 
 
@@ -94,7 +95,7 @@ def multiply_experts(
     own_panels = panels * share // shares, panels * (share + 1) // shares
     matrix = weights[active_expert[0]]
     tiles = code.tiles(active_expert[1], active_expert[2], token_tiles)
-    write_panels(code, layout, matrix, groups, own_panels, tiles, source, store)
+    write_panels(code, layout, Share(matrix, groups, own_panels, source, store), tiles)
 
 
 def combine(code: CpuCode, experts: int, chosen: int, width: int) -> None:

@@ -11,8 +11,9 @@ import numpy as np
 from prism.cache_shape import Kind
 from prism.kernels import operations as ops
 from prism.kernels.arena import Arena
-from prism.kernels.cpu import attention, experts, kv, layout, recurrent, rowwise
+from prism.kernels.cpu import attention, experts, kv, products, recurrent, rowwise
 from prism.kernels.cpu.frame import Frame, Unit
+from prism.kernels.cpu.layout import BatchKernel, PanelLayout
 from prism.kernels.cpu.placement import CachePlacement, StatePlacement, kind_of
 from prism.kernels.cpu.store import WeightStore
 from prism.kernels.cpu.team import Schedule, Step, Team
@@ -23,7 +24,6 @@ from prism.kernels.operations import Activations, Vector, padded
 from prism.kernels.plan import Plan
 from prism.kernels.program import MOST_CHECKED
 
-_PROMPT_SPAN = 48  # tokens in one item of a product
 _PROMPT_ITEM_WEIGHTS = 1 << 20  # keeps an item to about a millisecond, which bounds the time to cancel
 _TOKEN_ITEM_BYTES = 384 << 10
 
@@ -78,7 +78,7 @@ class CpuLowering:
         self._replayed: list[Step] = []
         self._read: set[Hashable] = set()
         self._written: set[Hashable] = set()
-        self._prepared: dict[layout.PanelLayout, Activations] = {}
+        self._prepared: dict[PanelLayout, tuple[Activations, BatchKernel | None]] = {}
         self.body_steps: int | None = None
         for operation in plan.operations:
             self._lower(operation)
@@ -108,8 +108,11 @@ class CpuLowering:
     def _rows(self, *results: Activations) -> tuple[int, ...]:
         return tuple(word for x in results for word in (self._addresses[self._slots[x]], _stride(x)))
 
+    def _groups(self, columns: int, matrix: Matrix) -> int:
+        return columns // self._store.stored(matrix).coding.group
+
     def _prepared_stride(self, x: Activations, matrix: Matrix) -> int:
-        return round_up(x.width // matrix.coding.group * self._store.layout(matrix).prepared_bytes, 128) + 64
+        return round_up(self._groups(x.width, matrix) * self._store.layout(matrix).prepared_bytes, 128) + 64
 
     def _add(self, step: Step, reads: Iterable[Hashable], writes: Iterable[Hashable]) -> None:
         """Add a step. It joins the phase before it unless they touch the same memory."""
@@ -142,9 +145,16 @@ class CpuLowering:
         rows = self._rows
         match op:
             case ops.Embed():
-                kernel = Kernel(layout.embed, (self._store.layout(op.table),))
+                kernel = Kernel(products.embed, (self._store.layout(op.table),))
                 self._add_rowwise(
-                    op, kernel, (address(op.table), self._frame.ids.ctypes.data, *rows(op.out), op.table.groups)
+                    op,
+                    kernel,
+                    (
+                        address(op.table),
+                        self._frame.ids.ctypes.data,
+                        *rows(op.out),
+                        self._store.stored(op.table).groups,
+                    ),
                 )
             case ops.Given():
                 pass
@@ -186,25 +196,27 @@ class CpuLowering:
             case _:
                 assert_never(op)
 
-    def _prepare(self, x: Activations, matrix: Matrix) -> tuple[Hashable, int, int]:
+    def _prepare(self, x: Activations, matrix: Matrix, batch: BatchKernel | None) -> tuple[Hashable, int, int]:
         """What a product reads, with its address and its stride in bytes. Products of one input share the work."""
         packing = self._store.layout(matrix)
         if not packing.prepared_bytes:
             return x, self._rows(x)[0], 4 * _stride(x)
         prepared_rows = self._addresses[packing], self._prepared_stride(x, matrix)
-        if self._prepared.get(packing) is not x:
-            self._prepared[packing] = x
+        if self._prepared.get(packing) != (x, batch):
+            self._prepared[packing] = x, batch
             shares = self._row_shares(x)
-            arguments = *self._rows(x), *prepared_rows, x.width // matrix.coding.group, shares
-            self._add(Step(Kernel(layout.prepare, (packing,)), arguments, shares, unit=_unit(x)), [x], [packing])
+            arguments = *self._rows(x), *prepared_rows, self._groups(x.width, matrix), shares
+            self._add(
+                Step(Kernel(products.prepare, (packing, batch)), arguments, shares, unit=_unit(x)), [x], [packing]
+            )
         return packing, *prepared_rows
 
     def _division(self, matrix: Matrix, one_token: bool, multiple: int) -> tuple[tuple[int, ...], int, int]:
         """The tiles of tokens, the panels, and the shares to cut the panels into."""
         packing = self._store.layout(matrix)
-        panels = -(-matrix.rows // packing.panel_rows)
+        panels = self._store.shape(matrix)[0]
         if one_token:
-            wanted = -(-panels * matrix.groups * packing.group_bytes // _TOKEN_ITEM_BYTES)
+            wanted = -(-self._store.size_of(matrix) // _TOKEN_ITEM_BYTES)
         else:
             wanted = -(-matrix.rows * matrix.columns // _PROMPT_ITEM_WEIGHTS)
         tiles = (1,) if one_token else packing.token_tiles
@@ -213,13 +225,20 @@ class CpuLowering:
     def _product(self, op: ops.Product) -> None:
         store = self._store
         matrix = op.matrix
-        source, *x = self._prepare(op.x, matrix)
+        packing = store.layout(matrix)
+        batch = packing.batch if packing.batch and packing.batch.least <= self.most_rows else None
+        source, *x = self._prepare(op.x, matrix, batch)
         tiles, panels, shares = self._division(matrix, self.most_rows == 1, self._threads)
+        fewest_shares = shares
+        if batch:
+            tiles = tuple(tile for tile in tiles if tile < batch.least)
+            fewest_shares = min(panels, batch.fewest_shares(matrix.rows, matrix.columns))
+            shares = min(panels, round_up(fewest_shares, self._threads))
         residual = self._rows(op.residual) if op.residual else (store.address(None), 0)
         addresses = store.address(matrix), *x, store.address(op.bias), *residual, *self._rows(op.out)
-        kernel = Kernel(layout.multiply, (store.layout(matrix), tiles))
-        sizes = (matrix.groups, panels, shares, _PROMPT_SPAN)
-        step = Step(kernel, (*addresses, *sizes), shares, _PROMPT_SPAN, _unit(op.out))
+        kernel = Kernel(products.multiply, (packing, tiles, batch))
+        sizes = store.stored(matrix).groups, panels, shares, fewest_shares, self._threads
+        step = Step(kernel, (*addresses, *sizes), shares, batch.span if batch else products.SPAN, _unit(op.out))
         self._add(step, [source, op.residual], [op.out])
 
     def _expert_product(self, op: ops.ExpertProduct) -> None:
@@ -227,14 +246,14 @@ class CpuLowering:
         matrix = op.matrices[0]
         route = op.route
         packing = store.layout(matrix)
-        (source, *x) = self._prepare(op.x, matrix)
+        source, *x = self._prepare(op.x, matrix, None)
         tiles, panels, shares = self._division(matrix, self.most_rows == 1, -(-self._threads // route.chosen))
         x_step = 0  # in bytes, from one chosen expert's input to the next
         if op.x.width > matrix.columns:
-            x_step = padded(matrix.columns) // matrix.coding.group * (packing.prepared_bytes or 4)
+            x_step = self._groups(padded(matrix.columns), matrix) * (packing.prepared_bytes or 4)
         expert_stride = store.address(op.matrices[1]) - store.address(matrix) if len(op.matrices) > 1 else 0
         weights = store.address(matrix), expert_stride
-        sizes = x_step, padded(matrix.rows), matrix.groups, panels, shares
+        sizes = x_step, padded(matrix.rows), store.stored(matrix).groups, panels, shares
         kernel = Kernel(experts.multiply_experts, (packing, tiles, len(op.matrices), route.chosen))
         items = shares * min(len(op.matrices), route.chosen * self.most_rows)
         step = Step(kernel, (*weights, *x, *self._rows(op.out), *self._routing(route), *sizes), items, self.most_rows)

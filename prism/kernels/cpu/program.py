@@ -79,8 +79,7 @@ class CpuProgram:
         self.store = WeightStore(Plan(operations), team.compiler.target)
         self._cache = CachePlacement(plan, drafter, int8=int8_cache)
         self.descriptors: list[int] = []
-        self.weight_bytes = self.store.size
-        self.bytes_read = plan.bytes_read(self.store.size_of)
+        self._measure()
         self.parts = self._cache.parts
         self.shape = CacheShape(
             block_bytes=self._cache.block_bytes,
@@ -90,6 +89,10 @@ class CpuProgram:
             chunk=CHUNK,
         )
 
+    def _measure(self) -> None:
+        self.weight_bytes = self.store.size
+        self.bytes_read = self.passes.plan.bytes_read(self.store.size_of)
+
     def spare_memory(self) -> int:
         """The bytes of this machine's memory that weights and caches may take by default."""
         return spare_memory()
@@ -97,6 +100,7 @@ class CpuProgram:
     def load(self, context: int, arena: Arena) -> None:
         """Repack the weights, and compile the kernels for sequences of up to `context` positions."""
         self.store.load(context, self._team.threads)
+        self._measure()
         for passes in self._all_passes:
             passes.lower(self.store, self._cache, arena, context)
 

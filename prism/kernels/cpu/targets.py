@@ -4,12 +4,13 @@ import ctypes
 import os
 import platform
 import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from llvmlite import binding as llvm
 
 from prism.errors import ModelError
-from prism.kernels.emit import F16, F32, I8, I16, I32, VOID, Code, Pointer, Type, Value, vector
+from prism.kernels.emit import F16, F32, I8, I16, I32, VOID, Code, Pointer, Type, Value, size_of, vector
 
 X86 = platform.machine() in ("x86_64", "AMD64")
 
@@ -42,11 +43,23 @@ class CpuTarget:
     """Whether `byte_quads` takes its weights as unsigned bytes."""
     by_lane: bool = False
     """Whether `byte_quads` can take its four activations from any lane of a register."""
+    high_words: str = ""
+    """The intrinsic that gives the high halves of products of uint16s."""
+    permute: str = ""
+    """The intrinsic that looks int16s up in a table of 32, which fills a register. Nothing stands in for it."""
+    narrow: str = ""
+    """The intrinsic that turns two vectors of small int16s into bytes, in `narrowed_order`."""
 
     @property
     def lanes(self) -> int:
         """The 32-bit lanes in a vector."""
         return self.vector_bytes // 4
+
+    @property
+    def narrowed_order(self) -> list[int]:
+        """Where each byte comes from when two vectors of int16s are narrowed: eight from each, in turn."""
+        half = self.vector_bytes // 2
+        return [at // 16 * 8 + at % 16 // 8 * half + at % 8 for at in range(self.vector_bytes)]
 
 
 AVX512 = CpuTarget(
@@ -56,6 +69,8 @@ AVX512 = CpuTarget(
     vector_bytes=64,
     registers=32,
     shuffle="llvm.x86.avx512.pshuf.b.512",
+    high_words="llvm.x86.avx512.pmulhu.w.512",
+    permute="llvm.x86.avx512.permvar.hi.512",
     byte_pairs="llvm.x86.avx512.pmaddubs.w.512",
     byte_quads="llvm.x86.avx512.vpdpbusd.512",
     unsigned_weights=True,
@@ -69,6 +84,8 @@ AVX2 = CpuTarget(
     shuffle="llvm.x86.avx2.pshuf.b",
     byte_pairs="llvm.x86.avx2.pmadd.ub.sw",
     word_pairs="llvm.x86.avx2.pmadd.wd",
+    high_words="llvm.x86.avx2.pmulhu.w",
+    narrow="llvm.x86.avx2.packuswb",
 )
 AVX_VNNI = replace(
     AVX2,
@@ -174,6 +191,53 @@ class VectorCode(Code):
     def look_up(self, table: Value, indices: Value) -> Value:
         """For each byte of `indices`, its entry in a table from `table`."""
         return self.call(self.target.shuffle, table.ir.type, table, indices)
+
+    def permute(self, table: Value, indices: Value) -> Value:
+        """For each int16 of `indices`, its entry in a table of 32."""
+        return self.call(self.target.permute, table.ir.type, table, indices)
+
+    def high_words(self, words: Value, factor: int) -> Value:
+        """The high half of each uint16 times `factor`."""
+        if self.target.high_words and words.lanes > 1:
+            return self.call(self.target.high_words, words.ir.type, words, words.like(factor))
+        return (words.to(I32, signed=False) * factor).shifted_down(16).to(I16)
+
+    def narrowed(self, first: Value, second: Value) -> Value:
+        """Two vectors of int16s below 256 as one of bytes, in the target's `narrowed_order`."""
+        if self.target.narrow:
+            return self.call(self.target.narrow, vector(I8, 2 * first.lanes), first, second)
+        return first.shuffle(self.target.narrowed_order, second).to(I8)
+
+    def transposed(self, sources: Sequence[Pointer]) -> list[Value]:
+        """Read sixteen bytes from each source, and give a vector for each element, with a source in each lane."""
+        count = 16 // size_of(sources[0].element)
+        vectors = []
+        for first in range(count):
+            pieces = [source.load(count) for source in sources[first::count]]
+            while len(pieces) > 1:
+                pieces = [
+                    low.shuffle(range(2 * low.lanes), high) for low, high in zip(pieces[::2], pieces[1::2], strict=True)
+                ]
+            vectors += pieces
+        # Each round interleaves the first half of the vectors with the second, within each sixteen bytes.
+        lanes = len(sources)
+        order = [at // count * count + at % count // 2 + at % 2 * lanes for at in range(lanes)]
+        for _ in range(count.bit_length() - 1):
+            pairs = zip(vectors[: count // 2], vectors[count // 2 :], strict=True)
+            vectors = [
+                low.shuffle([at + half for at in order], high) for low, high in pairs for half in (0, count // 2)
+            ]
+        return vectors
+
+    def four_bytes(self, source: Pointer) -> Iterator[Value]:
+        """Four bytes as int32s, from one load. A load for each would compete with the look-ups that they index."""
+        word = source.view(I32).load()
+        for half in range(2):
+            word = word.shifted_down(16 * half)
+            if X86:
+                word = self.assembly("", "=Q,0", I32, word)  # a register whose second byte can be read by itself
+            yield word & 255
+            yield word.shifted_down(8) & 255
 
     def byte_pairs(self, unsigned: Value, signed: Value) -> Value:
         """int16 sums of two neighbouring products. The caller keeps them in range."""
