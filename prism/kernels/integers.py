@@ -26,3 +26,19 @@ def quad_codes(coding: Integers, word: Word, quad: Value | int) -> Value:
 def factor(word: Word, index: Value | int) -> Value:
     """Signed byte number `index` of some words, as a float."""
     return ((word(index // 4) << (24 - index % 4 * 8)) >> 24).to(F32)
+
+
+def odd_factor(word: Word, index: Value, *, signed: bool) -> Value:
+    """2n + 1 as a float, where n is four-bit number `index` of some words."""
+    highest = word(index // 8) << (28 - index % 8 * 4)
+    return ((highest >> 27 if signed else highest.shifted_down(27)) | 1).to(F32)
+
+
+def split_signs(word: Value) -> tuple[Value, Value]:
+    """A run's plane of signs, and the factor that is hidden in it. See `Factors`."""
+    folded = word ^ word.shifted_down(16)
+    folded ^= folded.shifted_down(8)
+    parities = (folded ^ folded.shifted_down(1)) & 0b01010101
+    pairs = (parities | parities.shifted_down(1)) & 0b00110011
+    number = (pairs | pairs.shifted_down(2)) & 15
+    return word ^ parities, (number * 2 + 1).to(F32)

@@ -1,6 +1,6 @@
 """Weight matrices as files give them to devices. Every block format is decoded to one of a few codings."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -34,12 +34,20 @@ class Levels:
         return 128 // self.bits
 
 
+Factors: TypeAlias = Literal["bytes", "odd", "signed odd", "in signs"]
+"""How factors are stored: as signed bytes, or as four-bit numbers n that stand for 2n + 1, the lowest bits first.
+
+"in signs" takes no room. The codes' highest plane then holds signs, of which each eight columns have an even number.
+Bit i of a run's n inverts the sign of its column 8i.
+"""
+
+
 @dataclass(frozen=True)
 class Integers:
-    """weight = scale * factor * level + minimum * its factor, where level is code - zero, or an entry of `table`.
+    """weight = unit * (scale * factor * level + minimum * its factor), where a code picks one of `levels`.
 
-    A group has a half-precision scale, and perhaps a minimum. If it has several parts, each has signed bytes as
-    factors. Its 32-bit words hold the codes of each run of 32 columns, then the scale's factors, then the minimum's.
+    A group has a half-precision scale, and perhaps a minimum. If it has several parts, each has factors of its own.
+    Its 32-bit words hold the codes of each run of 32 columns, then the scale's factors, then the minimum's.
     A run is cut into planes of bits, the lowest first. In a plane of p bits, the codes of columns 4q to 4q + 3 are in
     word q % p, one in each byte, at bit q // p * p. One plane of 8 bits holds signed bytes.
     """
@@ -56,6 +64,18 @@ class Integers:
     """Whether a minimum is added to each weight."""
     table: tuple[int, ...] = ()
     """The level of each code, if levels are not evenly spaced."""
+    factors: Factors = "bytes"
+    """How the parts' factors are stored."""
+    unit: float = 1
+    """A power of two that multiplies every weight. A half-precision scale could not always take it exactly."""
+    bfloat: bool = False
+    """Whether scales are bfloat16 rather than half floats."""
+
+    @property
+    def levels(self) -> Sequence[int]:
+        """All the levels that a code can stand for."""
+        lowest = -128 if self.signed else -self.zero
+        return self.table or range(lowest, lowest + 2**self.bits)
 
     @property
     def bits(self) -> int:
@@ -85,7 +105,8 @@ class Integers:
     @property
     def words(self) -> int:
         """The 32-bit words that hold one row's codes and factors for a group."""
-        return self.runs * self.bits + self.parts // 4 * self.scales
+        factor_bits = {"bytes": 8, "odd": 4, "signed odd": 4, "in signs": 0}[self.factors]
+        return self.runs * self.bits + self.parts * factor_bits // 32 * self.scales
 
 
 @dataclass(frozen=True)
@@ -127,6 +148,8 @@ class Matrix:
     """How its weights are represented."""
     read: Callable[[int, int], Blocks]
     """`read(first, count)` reads a range of rows from the file."""
+    widened: "Matrix | None" = None
+    """The same weights as half floats, if only the CPU has kernels for their coding."""
 
     @property
     def groups(self) -> int:
@@ -135,7 +158,8 @@ class Matrix:
 
     def part(self, first: int, rows: int) -> "Matrix":
         """A range of its rows, as a matrix."""
-        return Matrix(rows, self.columns, self.coding, lambda start, count: self.read(first + start, count))
+        widened = self.widened.part(first, rows) if self.widened else None
+        return Matrix(rows, self.columns, self.coding, lambda start, count: self.read(first + start, count), widened)
 
     def pieces(self, multiple: int) -> Iterator[tuple[int, Blocks]]:
         """Runs of rows that fit a core's cache, each padded with zeros to a multiple of `multiple` rows."""

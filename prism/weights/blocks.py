@@ -20,7 +20,8 @@ def _transposed(field: Array, word: str = "u1") -> Array:
     return np.ascontiguousarray(np.ascontiguousarray(field).view(word).T)
 
 
-def _halves(blocks: Array, first: int, count: int = 1) -> Array:
+def halves(blocks: Array, first: int, count: int = 1) -> Array:
+    """Each block's half floats from byte `first` on."""
     return blocks[:, first : first + 2 * count].view("<f2")
 
 
@@ -31,19 +32,19 @@ def plain(blocks: Array) -> tuple[Array, None]:
 
 def scale_first(blocks: Array) -> tuple[Array, Array]:
     """A scale, and then codes that are already in the coding's order."""
-    return blocks[:, 2:], _halves(blocks, 0)
+    return blocks[:, 2:], halves(blocks, 0)
 
 
 def q4_1(blocks: Array) -> tuple[Array, Array]:
     """A scale, a minimum, and 32 four-bit codes."""
-    return blocks[:, 4:], _halves(blocks, 0, 2)
+    return blocks[:, 4:], halves(blocks, 0, 2)
 
 
 def _q5(blocks: Array, scales: int) -> tuple[Array, Array]:
     high_bits = _transposed(blocks[:, 2 * scales : 2 * scales + 4], "<u4")  # (1, blocks)
     nibbles = high_bits >> np.arange(0, 32, 4, dtype=np.uint32)[:, None] & 15  # (quads, blocks)
     spread = nibbles * np.uint32(0x00204081) & 0x01010101  # the multiplication moves each bit to a byte of its own
-    return _joined([_transposed(blocks[:, 2 * scales + 4 :], "<u4")[None], _plane(spread, 1)]), _halves(
+    return _joined([_transposed(blocks[:, 2 * scales + 4 :], "<u4")[None], _plane(spread, 1)]), halves(
         blocks, 0, scales
     )
 
@@ -93,7 +94,7 @@ def _bits(column: Array) -> tuple[Array, Array]:
 def q2_k(blocks: Array) -> tuple[Array, Array]:
     """16 bytes of four-bit factors, 256 two-bit codes, a scale and a minimum."""
     codes = _joined([_gathered(blocks[:, 16:80], 2, _pairs)], blocks[:, :16] & 15, -(blocks[:, :16] >> 4))
-    return codes, _halves(blocks, 80, 2)
+    return codes, halves(blocks, 80, 2)
 
 
 def q3_k(blocks: Array) -> tuple[Array, Array]:
@@ -104,7 +105,7 @@ def q3_k(blocks: Array) -> tuple[Array, Array]:
     high = packed[:, 8 + index % 4] >> index // 4 * 2 & 3
     factors = (low | high << 4) - 32  # (blocks, 16)
     planes = [_gathered(blocks[:, 32:96], 2, _pairs), _gathered(blocks[:, :32], 1, _bits)]
-    return _joined(planes, factors), _halves(blocks, 108)
+    return _joined(planes, factors), halves(blocks, 108)
 
 
 def _six_bit_factors(blocks: Array) -> list[Array]:
@@ -116,19 +117,19 @@ def _six_bit_factors(blocks: Array) -> list[Array]:
 
 def q4_k(blocks: Array) -> tuple[Array, Array]:
     """A scale, a minimum, 8 six-bit factors for each, and 256 four-bit codes."""
-    return _joined([_gathered(blocks[:, 16:], 4, _nibbles)], *_six_bit_factors(blocks)), _halves(blocks, 0, 2)
+    return _joined([_gathered(blocks[:, 16:], 4, _nibbles)], *_six_bit_factors(blocks)), halves(blocks, 0, 2)
 
 
 def q5_k(blocks: Array) -> tuple[Array, Array]:
     """As Q4_K, with the fifth bits of the codes before their low four."""
     planes = [_gathered(blocks[:, 48:], 4, _nibbles), _gathered(blocks[:, 16:48], 1, _bits)]
-    return _joined(planes, *_six_bit_factors(blocks)), _halves(blocks, 0, 2)
+    return _joined(planes, *_six_bit_factors(blocks)), halves(blocks, 0, 2)
 
 
 def q6_k(blocks: Array) -> tuple[Array, Array]:
     """The low four bits of 256 codes, their high two bits, 16 signed factors and a scale."""
     low = _gathered(blocks[:, :128], 4, lambda column: (column // 128 * 64 + column % 64, column % 128 // 64 * 4))
-    return _joined([low, _gathered(blocks[:, 128:192], 2, _pairs)], blocks[:, 192:208]), _halves(blocks, 208)
+    return _joined([low, _gathered(blocks[:, 128:192], 2, _pairs)], blocks[:, 192:208]), halves(blocks, 208)
 
 
 def iq4_xs(blocks: Array) -> tuple[Array, Array]:
@@ -136,13 +137,19 @@ def iq4_xs(blocks: Array) -> tuple[Array, Array]:
     index = np.arange(8, dtype=np.uint8)
     low = blocks[:, 4 + index // 2] >> index % 2 * 4 & 15
     high = blocks[:, 2 + index // 4] >> index % 4 * 2 & 3
-    return np.concatenate([blocks[:, 8:], (low | high << 4) - 32], axis=1), _halves(blocks, 0)
+    return np.concatenate([blocks[:, 8:], (low | high << 4) - 32], axis=1), halves(blocks, 0)
+
+
+def mxfp4(blocks: Array) -> tuple[Array, Array]:
+    """A byte e for the scale 2**(e - 128), and 32 four-bit indices of levels. The scale is given as a bfloat16."""
+    scales = np.ldexp(np.float32(1), blocks[:, :1].astype(np.int32) - 128)
+    return blocks[:, 1:], (scales.view(np.uint32) >> 16).astype(np.uint16).view(np.float16)
 
 
 def _two_bit(codes: Array, blocks: Array) -> tuple[Array, Array]:
     """From a byte for each weight, (weights, blocks), to groups of 128 that repeat the block's last half float."""
     packed = codes[0::4] | codes[1::4] * 4 | codes[2::4] * 16 | codes[3::4] * 64
-    return np.ascontiguousarray(packed.T), _halves(blocks, blocks.shape[1] - 2).repeat(len(codes) // 128, axis=1)
+    return np.ascontiguousarray(packed.T), halves(blocks, blocks.shape[1] - 2).repeat(len(codes) // 128, axis=1)
 
 
 def tq2_0(blocks: Array) -> tuple[Array, Array]:

@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 import stat
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prism.errors import ModelError
-from prism.kernels.matrix import Blocks, Floats, Matrix
+from prism.kernels.matrix import Floats, Matrix
 from prism.kernels.operations import Vector
 from prism.weights.formats import decode_floats
 from prism.weights.header import Tensor, read_header
@@ -118,12 +119,7 @@ class ModelFile:
         tensor = self._tensor(name, shape)
         if tensor.format.coding is None:
             raise ModelError(f"tensor {name} has the type {tensor.format.name}, which is not supported")
-        row_bytes = tensor.format.size(shape[-1])
-
-        def read(first: int, count: int) -> Blocks:
-            return tensor.format.split(self._read(tensor, first * row_bytes, count * row_bytes), count)
-
-        return Matrix(math.prod(shape[:-1]), shape[-1], tensor.format.coding, read)
+        return tensor.format.matrix(math.prod(shape[:-1]), shape[-1], partial(self._read, tensor))
 
     def vector(self, name: str, *shape: int) -> Vector:
         """Read a small tensor of plain floats now, as float32."""

@@ -1,13 +1,14 @@
 """GGUF's tensor types, and the coding in which each is computed."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 from numpy.typing import NDArray
 
-from prism.kernels.matrix import Blocks, Coding, Floats, Integers, Levels
-from prism.weights import blocks
+from prism.kernels.matrix import Blocks, Coding, Floats, Integers, Levels, Matrix
+from prism.weights import blocks, grids
 
 _SIGNS = (-1, 1)
 _TWO_BITS = (-1, 0, 1, 2)
@@ -28,10 +29,23 @@ class Format:
     """What kernels see, or None for a type that Prism can name but not run."""
     splitter: blocks.Split = blocks.scale_first
     """Splits blocks into the coding's codes and scales."""
+    widened: "Format | None" = None
+    """The same type as half floats, if only the CPU has kernels for its coding."""
 
     def size(self, weights: int) -> int:
         """The bytes that this many weights take."""
         return weights // self.block_weights * self.block_bytes
+
+    def matrix(self, rows: int, columns: int, read_bytes: Callable[[int, int], NDArray[np.uint8]]) -> Matrix:
+        """A matrix of this type. `read_bytes(start, size)` reads a range of its bytes."""
+        assert self.coding is not None
+        row_bytes = self.size(columns)
+
+        def read(first: int, count: int) -> Blocks:
+            return self.split(read_bytes(first * row_bytes, count * row_bytes), count)
+
+        widened = self.widened.matrix(rows, columns, read_bytes) if self.widened else None
+        return Matrix(rows, columns, self.coding, read, widened)
 
     def split(self, data: NDArray[np.uint8], rows: int) -> Blocks:
         """Split the bytes of some whole rows into codes and scales."""
@@ -69,16 +83,38 @@ _NATIVE: dict[str, tuple[Coding, blocks.Split]] = {
 }
 
 
-def _standard(kind: GGMLQuantizationType) -> Format:
-    """A type with no kernel of its own is widened to half floats, if the gguf package can decode it."""
-    if kind.name in _NATIVE:
-        return Format(kind.name, *GGML_QUANT_SIZES[kind], *_NATIVE[kind.name])
+_IQ1 = Integers((2,), 256, table=(-7, 1, 9, 0), factors="signed odd", unit=1 / 8)
+_IQ2 = Integers((2, 1), 256, 16, table=grids.signed_levels(quants.IQ2_XS, 3), factors="odd", unit=1 / 8)
+_IQ3 = Integers((4,), 256, factors="odd")
+_NATIVE_ON_THE_CPU: dict[str, tuple[Coding, blocks.Split]] = {
+    "IQ1_S": (_IQ1, grids.iq1_s),
+    "IQ1_M": (replace(_IQ1, part=8), grids.iq1_m),
+    "IQ2_XXS": (replace(_IQ2, part=32, factors="in signs"), grids.iq2_xxs),
+    "IQ2_XS": (_IQ2, grids.iq2_xs),
+    "IQ2_S": (_IQ2, grids.iq2_s),
+    "IQ3_XXS": (replace(_IQ3, table=grids.signed_levels(quants.IQ3_XXS, 4), unit=1 / 4), grids.iq3_xxs),
+    "IQ3_S": (replace(_IQ3, table=grids.signed_levels(quants.IQ3_S, 4)), grids.iq3_s),
+    "MXFP4": (Integers((4,), table=tuple(quants.MXFP4.kvalues), bfloat=True), blocks.mxfp4),
+}
+
+
+def _widened(kind: GGMLQuantizationType) -> Format:
+    """A type as half floats, if the gguf package can decode it."""
 
     def widen(data: blocks.Array) -> tuple[blocks.Array, None]:
         return quants.dequantize(data, kind).astype("<f2").view(np.uint8), None
 
     coding = Floats("f16") if hasattr(quants, kind.name) else None
     return Format(kind.name, *GGML_QUANT_SIZES[kind], coding, widen)
+
+
+def _standard(kind: GGMLQuantizationType) -> Format:
+    """A type is widened wherever it has no kernel."""
+    if kind.name in _NATIVE:
+        return Format(kind.name, *GGML_QUANT_SIZES[kind], *_NATIVE[kind.name])
+    if kind.name in _NATIVE_ON_THE_CPU:
+        return Format(kind.name, *GGML_QUANT_SIZES[kind], *_NATIVE_ON_THE_CPU[kind.name], _widened(kind))
+    return _widened(kind)
 
 
 Q2_0_ID = 42

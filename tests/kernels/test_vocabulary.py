@@ -6,9 +6,10 @@ import pytest
 from prism import ModelError
 from prism.kernels.cache import cached
 from prism.kernels.cpu.compiler import Compiler
-from prism.kernels.cpu.dot import DotLayout
-from prism.kernels.cpu.layout import multiply
-from prism.kernels.cpu.lookup import LookupLayout
+from prism.kernels.cpu.integer.layout import DotLayout
+from prism.kernels.cpu.lowbit.permutes import PermuteLayout
+from prism.kernels.cpu.lowbit.shuffles import ShuffleLayout
+from prism.kernels.cpu.products import multiply
 from prism.kernels.cpu.targets import AVX2, AVX512, AVX_VNNI, NEON, PORTABLE, TARGETS, choose_target
 from prism.kernels.emit import F32, I16
 from prism.kernels.kernel import Kernel
@@ -48,7 +49,7 @@ def test_exp(team):
 # For each target: its look-up, its product of bytes, and a vector's store to the stack.
 X86_SPILL = r"vmovdq\w+\s+%.mm\d+, .*\(%r[sb]p"
 INSTRUCTIONS = {
-    AVX512: (r"vpshufb\s.*%zmm", r"vpdpbusd\s.*%zmm", X86_SPILL),
+    AVX512: (r"vpermw\s.*%zmm", r"vpdpbusd\s.*%zmm", X86_SPILL),
     AVX_VNNI: (r"vpshufb\s.*%ymm", r"\{vex\}\s+vpdpbusd\s.*%ymm", X86_SPILL),
     AVX2: (r"vpshufb\s.*%ymm", r"vpmaddubsw\s.*%ymm", X86_SPILL),
     NEON: (r"tbl\s.*16b", r"sdot\s.*4s", r"st[rp]\s+q\d+.*Spill"),
@@ -58,9 +59,10 @@ INSTRUCTIONS = {
 @pytest.mark.parametrize("target", TARGETS[:-1], ids=lambda target: target.name)
 def test_tiles_use_the_intended_instructions_and_stay_in_registers(target, tmp_path):
     *wanted, spill = INSTRUCTIONS[target]
-    layouts = LookupLayout(target, Levels((-1, 1), 128)), DotLayout(target, Integers((4,), zero=8))
+    low_bit = PermuteLayout if target.permute else ShuffleLayout
+    layouts = low_bit(target, Levels((-1, 1), 128)), DotLayout(target, Integers((4,), zero=8))
     for layout, instruction in zip(layouts, wanted, strict=True):
-        text = Compiler(target, tmp_path).assembly(Kernel(multiply, (layout, layout.token_tiles[:1])))
+        text = Compiler(target, tmp_path).assembly(Kernel(multiply, (layout, layout.token_tiles[:1], layout.batch)))
         uses = len(re.findall(instruction, text))
         assert uses >= 64
         assert len(re.findall(spill, text)) < uses / 8

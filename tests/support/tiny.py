@@ -20,7 +20,20 @@ PACKED = {"Q1_0": (41, 1, 128), "Q2_0": (42, 2, 64), "Q2_0_g128": (42, 2, 128), 
 KINDS = [*PACKED, "PTQ1_0", "Q8_0", "F16", "BF16", "F32"]
 # The gguf package cannot make all of these, so their blocks are random but for the half floats at these bytes.
 RANDOM = {"Q4_0": [0], "Q4_1": [0, 2], "Q5_0": [0], "Q5_1": [0, 2], "Q2_K": [80, 82], "Q3_K": [108], "Q4_K": [0, 2]}
-RANDOM |= {"Q5_K": [0, 2], "Q6_K": [208], "IQ4_NL": [0], "IQ4_XS": [0], "TQ1_0": [52], "TQ2_0": [64], "IQ3_S": [0]}
+RANDOM |= {"Q5_K": [0, 2], "Q6_K": [208], "IQ4_NL": [0], "IQ4_XS": [0], "TQ1_0": [52], "TQ2_0": [64]}
+RANDOM |= {kind: [0] for kind in ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "MXFP4")}
+
+
+def set_scales(blocks, kind, at, scales):
+    """Two types keep their scale in a way of their own."""
+    halves = scales.astype("<f2")
+    if kind == "MXFP4":
+        blocks[..., :1] = np.rint(np.log2(scales)) + 128
+    elif kind == "IQ1_M":
+        nibbles = halves.view("<u2") >> np.arange(0, 16, 4) & 15
+        blocks[..., 49::2] = blocks[..., 49::2] & 15 | nibbles << 4
+    else:
+        blocks[..., at : at + 2] = halves.view(np.uint8)
 
 
 def _random_blocks(weights, kind):
@@ -30,7 +43,7 @@ def _random_blocks(weights, kind):
     halves = random.uniform(0.5, 1, (len(RANDOM[kind]), *blocks.shape[:2], 1))
     for _ in range(2):  # the second time, with scales that give rows the size of those in `weights`
         for at, half in zip(RANDOM[kind], halves, strict=True):
-            blocks[..., at : at + 2] = half.astype("<f2").view(np.uint8)
+            set_scales(blocks, kind, at, half)
         stored = quants.dequantize(blocks.reshape(len(weights), -1), number)
         halves *= np.sqrt((weights**2).mean(1) / (np.float64(stored) ** 2).mean(1))[:, None, None]
     return blocks.reshape(len(weights), -1).view(np.int8), int(number), stored

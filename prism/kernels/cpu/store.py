@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from prism.kernels.cpu.dense import DenseLayout
-from prism.kernels.cpu.dot import DotLayout
+from prism.kernels.cpu.integer.layout import DotLayout
 from prism.kernels.cpu.layout import PanelLayout
 from prism.kernels.cpu.lowbit.permutes import PermuteLayout
 from prism.kernels.cpu.lowbit.shuffles import ShuffleLayout

@@ -16,7 +16,7 @@ from prism.kernels.cuda.coded import IntegerLayout, LevelLayout
 from prism.kernels.cuda.layouts import SLAB, TILE, FloatLayout, TileLayout
 from prism.kernels.cuda.products import MOST_MATRICES, MOST_TILES, PROMPT_TOKENS, THREADS, ProductInput
 from prism.kernels.kernel import Kernel, Rotation
-from prism.kernels.matrix import Coding, Floats, Levels, Matrix
+from prism.kernels.matrix import Floats, Levels, Matrix
 from prism.kernels.memory import round_up
 from prism.kernels.operations import (
     Activations,
@@ -68,8 +68,14 @@ class KernelLaunch:
     """The threads in a block."""
 
 
-def layout_for(coding: Coding) -> TileLayout:
-    """The layout in which the GPU keeps matrices of this coding."""
+def stored(matrix: Matrix) -> Matrix:
+    """A matrix in the coding in which the GPU keeps it."""
+    return matrix.widened or matrix
+
+
+def layout_for(matrix: Matrix) -> TileLayout:
+    """The layout in which the GPU keeps a matrix."""
+    coding = stored(matrix).coding
     if isinstance(coding, Floats):
         return FloatLayout(coding)
     return LevelLayout(coding) if isinstance(coding, Levels) else IntegerLayout(coding)
@@ -132,7 +138,7 @@ def _stride(x: Activations) -> int:
 
 def _launch_key(op: Operation) -> object:
     """Neighbouring products with the same input and coding share a launch."""
-    return (op.x, op.matrix.coding) if isinstance(op, Product) else op
+    return (op.x, stored(op.matrix).coding) if isinstance(op, Product) else op
 
 
 class CudaLowering:
@@ -175,7 +181,7 @@ class CudaLowering:
         arguments: tuple[int, ...]
         match op:
             case Embed():
-                kernel = Kernel(products.embed, (layout_for(op.table.coding), op.out.width))
+                kernel = Kernel(products.embed, (layout_for(op.table), op.out.width))
                 arguments = frame, self._addresses.weights(op.table), *self._rows(op.out)
                 self.launches.append(KernelLaunch(kernel, arguments, -(-op.out.width // THREADS), 1))
             case Last():
@@ -206,7 +212,7 @@ class CudaLowering:
 
     def _products(self, group: list[Product]) -> None:
         weights = self._addresses.weights
-        layout = layout_for(group[0].matrix.coding)
+        layout = layout_for(group[0].matrix)
         source, reading = self._source(group[0].x)
         one_token = self._tokens == 1 or group[0].x.last_only
         rows = sum(op.matrix.rows for op in group)

@@ -29,6 +29,7 @@ from prism.kernels.cuda.lowering import (
     block_bytes,
     block_parts,
     layout_for,
+    stored,
 )
 from prism.kernels.cuda.memory import Region
 from prism.kernels.cuda.products import FRAME_IDS
@@ -47,7 +48,7 @@ _LONGEST_POLL_SECONDS = 1.0  # a longer gap between two polls is time in which t
 
 
 def _tile_bytes(matrix: Matrix) -> int:
-    return -(-matrix.columns // SLAB) * layout_for(matrix.coding).piece_bytes
+    return -(-matrix.columns // SLAB) * layout_for(matrix).piece_bytes
 
 
 class CudaProgram:
@@ -105,9 +106,9 @@ class CudaProgram:
         region.grow(1)
 
         def packed(matrix: Matrix) -> Any:
-            layout = layout_for(matrix.coding)
+            layout = layout_for(matrix)
             slabs = -(-matrix.columns // SLAB)
-            return np.concatenate([layout.pack(blocks, slabs) for _, blocks in matrix.pieces(ROW_MULTIPLE)])
+            return np.concatenate([layout.pack(blocks, slabs) for _, blocks in stored(matrix).pieces(ROW_MULTIPLE)])
 
         def copy(offset: int, data: Any) -> None:
             driver.enter(gpu.index)

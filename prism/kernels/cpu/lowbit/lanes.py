@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from typing_extensions import override
 
+from prism.kernels.cpu.batch import BlockedKernel
 from prism.kernels.cpu.compiler import CpuCode
 from prism.kernels.cpu.layout import Share
-from prism.kernels.cpu.lowbit.batch import LookupBatch
-from prism.kernels.cpu.lowbit.lookup import write_scaling
+from prism.kernels.cpu.lowbit.lookup import LookupLayout, write_scaling
 from prism.kernels.emit import F32, I8, I16, I32, I64, Pointer, Value
 
 _TOKENS = 16
@@ -25,8 +25,13 @@ _UNIT_BYTES = 16
 
 
 @dataclass(frozen=True)
-class LanesKernel(LookupBatch):
-    """A token's prepared group is its rounded activations as int16s, and then the unit."""
+class LanesKernel(BlockedKernel):
+    """A token's prepared group is its rounded activations as int16s, and then the unit.
+
+    An item builds each group's tables itself, so the more rows it has, the less they cost.
+    """
+
+    layout: LookupLayout
 
     @property
     @override

@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from typing_extensions import override
 
+from prism.kernels.cpu.batch import BlockedKernel
 from prism.kernels.cpu.compiler import CpuCode
 from prism.kernels.cpu.layout import PREFETCH_BYTES, BatchKernel, Share
-from prism.kernels.cpu.lowbit.batch import LookupBatch
 from prism.kernels.cpu.lowbit.lookup import LookupLayout
 from prism.kernels.emit import F32, I8, I16, I32, Pointer, Value
 
@@ -115,7 +115,7 @@ class PermuteLayout(LookupLayout):
 
 
 @dataclass(frozen=True)
-class PermuteKernel(LookupBatch):
+class PermuteKernel(BlockedKernel):
     """The same look-ups for eight tokens, whose prepared groups hold only the rounded activations."""
 
     layout: PermuteLayout
@@ -143,7 +143,6 @@ class PermuteKernel(LookupBatch):
     def write(self, code: CpuCode, share: Share, first: Value, count: Value) -> None:
         layout = self.layout
         rows = layout.panel_rows
-        lanes = code.target.lanes
         totals = self.write_zeroed_totals(code, share)
         tables = code.escaped(I8, self.span * layout.prepared_bytes)
         tokens = [tables + token * layout.prepared_bytes for token in range(self.span)]
@@ -153,7 +152,4 @@ class PermuteKernel(LookupBatch):
                 layout.write_tables(code, source + group * self.prepared_bytes, tables + token * layout.prepared_bytes)
             for panel, weights, later in self.panels(code, share, group, 3):
                 layout.write_group(code, weights, later, tokens, totals + panel * (self.span * rows))
-        with code.loop(0, count) as token, code.loop(*share.panels) as panel:
-            sums = totals + ((panel - share.panels[0]) * self.span + token) * rows
-            for row in range(0, rows, lanes):
-                share.store(first + token, panel * rows + row, (sums + row).load(lanes))
+        self.write_results(code, share, totals, first, count)
