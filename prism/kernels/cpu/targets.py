@@ -47,19 +47,13 @@ class CpuTarget:
     """The intrinsic that gives the high halves of products of uint16s."""
     permute: str = ""
     """The intrinsic that looks int16s up in a table of 32, which fills a register. Nothing stands in for it."""
-    narrow: str = ""
-    """The intrinsic that turns two vectors of small int16s into bytes, in `narrowed_order`."""
+    sign: str = ""
+    """The intrinsic that negates bytes where others are negative."""
 
     @property
     def lanes(self) -> int:
         """The 32-bit lanes in a vector."""
         return self.vector_bytes // 4
-
-    @property
-    def narrowed_order(self) -> list[int]:
-        """Where each byte comes from when two vectors of int16s are narrowed: eight from each, in turn."""
-        half = self.vector_bytes // 2
-        return [at // 16 * 8 + at % 16 // 8 * half + at % 8 for at in range(self.vector_bytes)]
 
 
 AVX512 = CpuTarget(
@@ -84,8 +78,7 @@ AVX2 = CpuTarget(
     shuffle="llvm.x86.avx2.pshuf.b",
     byte_pairs="llvm.x86.avx2.pmadd.ub.sw",
     word_pairs="llvm.x86.avx2.pmadd.wd",
-    high_words="llvm.x86.avx2.pmulhu.w",
-    narrow="llvm.x86.avx2.packuswb",
+    sign="llvm.x86.avx2.psign.b",
 )
 AVX_VNNI = replace(
     AVX2,
@@ -112,6 +105,7 @@ PORTABLE = CpuTarget(
     registers=16 if X86 else 32,
     shuffle="llvm.x86.ssse3.pshuf.b.128" if X86 else NEON.shuffle,
     modern=not X86,
+    sign="llvm.x86.ssse3.psign.b.128" if X86 else "",
 )
 TARGETS = (AVX512, AVX_VNNI, AVX2, PORTABLE) if X86 else (NEON, PORTABLE)
 _AT_HWCAP = 16
@@ -148,6 +142,8 @@ class VectorCode(Code):
         """The same value, computed here and now. Left alone, LLVM reorders a tile's sums and spills them."""
         if self.target.vector_bytes == 64 and "avx512f" not in self.target.features:
             return value  # no one register holds it
+        if value.lanes == 1:
+            return value
         return self.assembly("", f"={'v' if X86 else 'w'},0,~{{memory}}", value.ir.type, value)
 
     def escaped(self, element: Type, count: int) -> Pointer:
@@ -202,11 +198,11 @@ class VectorCode(Code):
             return self.call(self.target.high_words, words.ir.type, words, words.like(factor))
         return (words.to(I32, signed=False) * factor).shifted_down(16).to(I16)
 
-    def narrowed(self, first: Value, second: Value) -> Value:
-        """Two vectors of int16s below 256 as one of bytes, in the target's `narrowed_order`."""
-        if self.target.narrow:
-            return self.call(self.target.narrow, vector(I8, 2 * first.lanes), first, second)
-        return first.shuffle(self.target.narrowed_order, second).to(I8)
+    def with_signs(self, values: Value, signs: Value) -> Value:
+        """Negate the bytes of `values` where those of `signs`, none of which is zero, are negative."""
+        if self.target.sign and values.lanes > 1:
+            return self.call(self.target.sign, values.ir.type, values, signs)
+        return values * (signs >> 7 | 1)
 
     def transposed(self, sources: Sequence[Pointer]) -> list[Value]:
         """Read sixteen bytes from each source, and give a vector for each element, with a source in each lane."""

@@ -18,7 +18,7 @@ _TRITS = 10  # in a word, since 3**10 is just under 2**16
 
 @dataclass(frozen=True)
 class Codes(ABC):
-    """A group's codes as words, each of which is a number with a digit for each of some columns."""
+    """A way to pack a group's codes. The index of a look-up is a number with a digit for each of its columns."""
 
     columns: int
     """The columns in a group."""
@@ -28,19 +28,14 @@ class Codes(ABC):
     """The size of a word."""
 
     @property
-    @abstractmethod
-    def per_word(self) -> int:
-        """The codes in a word."""
-
-    @property
     def word(self) -> Type:
         """The type of a word."""
         return I8 if self.word_bytes == 1 else I16
 
     @property
+    @abstractmethod
     def words(self) -> int:
         """The words in a group."""
-        return -(-self.columns // self.per_word)
 
     def most_columns(self, entries: int) -> int:
         """How many columns a table with this many entries can cover."""
@@ -51,20 +46,13 @@ class Codes(ABC):
         step = self.most_columns(entries)
         return [range(first, min(first + step, self.columns)) for first in range(0, self.columns, step)]
 
-    def _pieces(self, columns: range) -> Iterator[tuple[int, int, int]]:
-        """For each word that holds some of these columns: its number, the codes before them, and their count."""
-        for word in range(columns[0] // self.per_word, columns[-1] // self.per_word + 1):
-            first = max(columns.start, word * self.per_word)
-            end = min(columns.stop, (word + 1) * self.per_word)
-            yield word, first % self.per_word, end - first
+    def place_values(self, count: int) -> list[int]:
+        """What each column's code is multiplied by in an index that covers `count` columns."""
+        return [self.base**column for column in range(count)]
 
     @abstractmethod
     def pack(self, codes: NDArray[np.uint8]) -> NDArray[Any]:
         """From codes as `Levels` has them, of shape (rows, groups, bytes), to words: (rows, groups, words)."""
-
-    @abstractmethod
-    def place_values(self, count: int) -> list[int]:
-        """What each column's code is multiplied by in an index that covers `count` columns."""
 
     @abstractmethod
     def write_indices(
@@ -72,9 +60,41 @@ class Codes(ABC):
     ) -> Iterator[Value]:
         """The index of each of some consecutive look-ups. `load` gives a word by number, with a row in each lane."""
 
+    def first_index(self, count: int) -> int:
+        """The index at which the table of `write_signed_indices` starts, for a look-up of `count` columns."""
+        return 0
+
+    def write_signed_indices(
+        self, code: VectorCode, load: Callable[[int], Value], lookups: Iterable[range]
+    ) -> Iterator[tuple[Value, Value | None]]:
+        """Each look-up's place in its table, and bytes that are negative where what it finds must be negated."""
+        return ((index, None) for index in self.write_indices(code, load, lookups))
+
 
 @dataclass(frozen=True)
-class BitCodes(Codes):
+class DigitCodes(Codes):
+    """Each word has a digit for each of some columns, so a look-up can cover any of them."""
+
+    @property
+    @abstractmethod
+    def per_word(self) -> int:
+        """The codes in a word."""
+
+    @property
+    @override
+    def words(self) -> int:
+        return -(-self.columns // self.per_word)
+
+    def _pieces(self, columns: range) -> Iterator[tuple[int, int, int]]:
+        """For each word that holds some of these columns: its number, the codes before them, and their count."""
+        for word in range(columns[0] // self.per_word, columns[-1] // self.per_word + 1):
+            first = max(columns.start, word * self.per_word)
+            end = min(columns.stop, (word + 1) * self.per_word)
+            yield word, first % self.per_word, end - first
+
+
+@dataclass(frozen=True)
+class BitCodes(DigitCodes):
     """Codes of one or two bits, the first in the lowest bits."""
 
     @property
@@ -89,10 +109,6 @@ class BitCodes(Codes):
     @override
     def pack(self, codes: NDArray[np.uint8]) -> NDArray[Any]:
         return codes.view(f"<u{self.word_bytes}")
-
-    @override
-    def place_values(self, count: int) -> list[int]:
-        return [self.base**column for column in range(count)]
 
     @override
     def write_indices(
@@ -121,7 +137,7 @@ def _fractions() -> NDArray[np.uint16]:
 
 
 @dataclass(frozen=True)
-class TernaryCodes(Codes):
+class FractionCodes(DigitCodes):
     """A word is a 16-bit fraction, whose base-3 digits are ten codes.
 
     Multiplying it by three to the power of n brings the next n digits out at the top, and leaves the rest.

@@ -118,7 +118,8 @@ class LanesKernel(BlockedKernel):
         rows = self.layout.panel_rows
         width = code.target.vector_bytes
         for strip in range(rows // width):
-            for lookup, vector in enumerate(self.layout.write_byte_indices(code, weights, strip, lookups)):
+            load = self.layout.word_loader(weights, strip)
+            for lookup, vector in enumerate(self.layout.codes.write_indices(code, load, lookups)):
                 scaled = vector.view(I16) * (_ENTRY_BYTES // _INDEX_STEP)  # no byte carries into the next
                 (indices + (lookup * rows + strip * width)).store(scaled.view(I8))
 
@@ -126,7 +127,7 @@ class LanesKernel(BlockedKernel):
         """Store a panel's scales as float32, in the order of its indices."""
         lanes = code.target.lanes
         width = code.target.vector_bytes
-        order = self.layout.lane_rows(1)[:width]
+        order = self.layout.lane_rows[:width]
         for strip in range(0, self.layout.panel_rows, width):
             halves = ((weights + self.layout.code_bytes).view(I16) + strip).load(width).shuffle(order)
             for at in range(0, width, lanes):
@@ -153,7 +154,7 @@ class LanesKernel(BlockedKernel):
         """Turn the totals into vectors of rows, and store those of the tokens that are there."""
         rows = self.layout.panel_rows
         lanes = code.target.lanes
-        places = np.argsort(self.layout.lane_rows(1)).tolist()
+        places = np.argsort(self.layout.lane_rows).tolist()
         tokens = code.constant(I32, self._token_order(code))
         turned = code.stack(F32, _TOKENS * rows)
         with code.loop(*share.panels) as panel:
@@ -201,7 +202,8 @@ class LanesKernel(BlockedKernel):
                             if not is_last:
                                 (partial + (place + at)).store(sums)
                                 continue
+                            scale = scales[row + at // _TOKENS]
                             for half in range(2):
-                                factor = scales[row + at // _TOKENS] * unit_vectors[at % _TOKENS // lanes + half]
+                                factor = scale * unit_vectors[at % _TOKENS // lanes + half]
                                 write_scaling(code, sums, half, factor, totals + (place + at + half * lanes))
         self._write_results(code, share, totals, first, count)

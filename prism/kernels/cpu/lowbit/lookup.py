@@ -1,7 +1,7 @@
 """What the look-up kernels share: how weights lie in memory, how activations are rounded, and how sums are scaled."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -11,9 +11,10 @@ from typing_extensions import override
 
 from prism.kernels.cpu.compiler import CpuCode
 from prism.kernels.cpu.layout import PanelLayout
-from prism.kernels.cpu.lowbit.codes import BitCodes, Codes, TernaryCodes
-from prism.kernels.emit import F32, I8, I16, I32, Pointer, Value
+from prism.kernels.cpu.lowbit.codes import Codes
+from prism.kernels.emit import F32, I16, I32, Pointer, Value
 from prism.kernels.matrix import Blocks, Levels
+from prism.kernels.memory import round_up
 
 
 @dataclass(frozen=True)
@@ -25,20 +26,13 @@ class LookupLayout(PanelLayout):
 
     @property
     @abstractmethod
-    def _bit_word_bytes(self) -> int:
-        """The size of the words in which codes of one or two bits are stored."""
+    def codes(self) -> Codes:
+        """How each row's codes are packed."""
 
     @property
     @abstractmethod
     def _room(self) -> tuple[int, int]:
         """A number of columns, and the most that the products of so many may add up to."""
-
-    @property
-    def codes(self) -> Codes:
-        """How each row's codes are packed."""
-        if self.coding.ternary:
-            return TernaryCodes(self.coding.group, 3, 2)
-        return BitCodes(self.coding.group, len(self.coding.levels), self._bit_word_bytes)
 
     @property
     def levels(self) -> tuple[int, ...]:
@@ -55,18 +49,19 @@ class LookupLayout(PanelLayout):
     def group_bytes(self) -> int:
         return self.code_bytes + 2 * self.panel_rows
 
-    def lane_rows(self, word_bytes: int) -> list[int]:
-        """The row that each lane holds, in a panel of words of this size.
+    @property
+    def lane_rows(self) -> list[int]:
+        """The row that each lane of a panel's words holds.
 
         The order makes widening cheap: bytes unpack within each sixteen, and int16s split into even and odd ones.
         """
         lanes = self.target.lanes
         rows = [at // (2 * lanes) * 2 * lanes + at % 2 * lanes + at % (2 * lanes) // 2 for at in range(self.panel_rows)]
-        if word_bytes == 2:
+        if self.codes.word == I16:
             return rows
         width = self.target.vector_bytes
-        order = self.target.narrowed_order
-        return [rows[at // width * width + order[at % width]] for at in range(self.panel_rows)]
+        unpacked = [at // 16 * 8 + at % 16 // 8 * (width // 2) + at % 8 for at in range(width)]
+        return [rows[at // width * width + unpacked[at % width]] for at in range(self.panel_rows)]
 
     @override
     def pack(self, blocks: Blocks, out: NDArray[np.uint8]) -> None:
@@ -74,7 +69,7 @@ class LookupLayout(PanelLayout):
         panels, groups = out.shape[:2]
         rows = self.panel_rows
         words = self.codes.pack(blocks.codes).reshape(panels, rows, groups, -1)
-        words = words.take(self.lane_rows(self.codes.word_bytes), 1)  # indexing would give a slow memory order
+        words = words.take(self.lane_rows, 1)  # indexing would give a slow memory order
         stored = out[..., : self.code_bytes].view(words.dtype).reshape(panels, groups, -1, rows)
         stored[:] = words.transpose(0, 2, 3, 1)
         out[..., self.code_bytes :].view(np.float16)[:] = blocks.scales.reshape(panels, rows, -1).transpose(0, 2, 1)
@@ -89,8 +84,8 @@ class LookupLayout(PanelLayout):
         run, most = self._room
         room = most / max(map(abs, self.levels)) - run / 2 - 1  # each number may round up by a half
         values = [(x + (group * size + at)).load(lanes) for at in range(0, size, lanes)]
-        runs = [values[at // lanes : (at + run) // lanes] for at in range(0, size, run)]
-        totals = [reduce(Value.__add__, map(Value.abs, vectors)).sum().view(I32) for vectors in runs]
+        runs = [(x + (group * size + at)).load(min(run, size - at)) for at in range(0, size, run)]
+        totals = [_magnitude(numbers, lanes).view(I32) for numbers in runs]
         largest = reduce(Value.max, totals).view(F32)  # compared as integers, so that NaN wins
         factor = room / (largest + 1e-30)
         return [(value * factor).rounded() for value in values], largest * (1 / room / 65536)
@@ -98,25 +93,17 @@ class LookupLayout(PanelLayout):
     def write_entries(self, code: CpuCode, numbers: Sequence[Value], entries: int) -> Value:
         """A look-up's table as a vector of int16s, from the rounded activation of each of its columns."""
         terms = []
+        first = self.codes.first_index(len(numbers))
         for number, place in zip(numbers, self.codes.place_values(len(numbers)), strict=True):
-            levels = [self.levels[entry // place % self.codes.base] for entry in range(entries)]
+            levels = [self.levels[index // place % self.codes.base] for index in range(first, first + entries)]
             terms.append(code.constant(I16, levels) * number)
         return reduce(Value.__add__, terms)
 
-    def write_indices(self, code: CpuCode, weights: Pointer, strip: int, lookups: Sequence[range]) -> Iterator[Value]:
-        """Each look-up's indices for one vector of rows, which is called a strip. They have the size of the words."""
+    def word_loader(self, weights: Pointer, strip: int) -> Callable[[int], Value]:
+        """What loads a group's words by number, for one vector of rows, which is called a strip."""
         lanes = self.target.vector_bytes // self.codes.word_bytes
         words = weights.view(self.codes.word) + strip * lanes
-        return self.codes.write_indices(code, lambda word: (words + word * self.panel_rows).load(lanes), lookups)
-
-    def write_byte_indices(
-        self, code: CpuCode, weights: Pointer, strip: int, lookups: Sequence[range]
-    ) -> Iterator[Value]:
-        """The same as bytes, for a strip that has as many rows as a vector has bytes."""
-        if self.codes.word == I8:
-            return self.write_indices(code, weights, strip, lookups)
-        halves = (self.write_indices(code, weights, 2 * strip + half, lookups) for half in range(2))
-        return map(code.narrowed, *halves)
+        return lambda word: (words + word * self.panel_rows).load(lanes)
 
     def write_scales(self, code: CpuCode, weights: Pointer, row: Value | int, lanes: int) -> Value:
         """The scales of some rows of a panel's group."""
@@ -141,13 +128,24 @@ class LookupLayout(PanelLayout):
 
     @override
     def write_decode(self, code: CpuCode, weights: Pointer, row: Value, group: Value, out: Pointer) -> None:
-        lanes_of_rows = np.argsort(self.lane_rows(self.codes.word_bytes)).tolist()
+        lanes_of_rows = np.argsort(self.lane_rows).tolist()
         words = weights.view(self.codes.word) + code.constant(I32, lanes_of_rows).lane(row)
-        load: Callable[[int], Value] = lambda word: words[word * self.panel_rows]  # noqa: E731
         scale = self.write_scales(code, weights, row, 1)
         lowest, second, *_ = self.levels
-        for column, index in enumerate(self.codes.write_indices(code, load, self.codes.lookups(self.codes.base))):
-            out[group * self.coding.group + column] = (index * (second - lowest) + lowest).to(F32) * scale
+        codes = self.codes
+        lookups = codes.lookups(codes.base)
+        indices = codes.write_indices(code, lambda word: words[word * self.panel_rows], lookups)
+        for columns, index in zip(lookups, indices, strict=True):
+            for column, place in zip(columns, codes.place_values(len(columns)), strict=True):
+                level = index // place % codes.base * (second - lowest) + lowest
+                out[group * self.coding.group + column] = level.to(F32) * scale
+
+
+def _magnitude(numbers: Value, lanes: int) -> Value:
+    """The sum of the magnitudes of any number of lanes."""
+    padded = [min(at, numbers.lanes) for at in range(round_up(numbers.lanes, lanes))]
+    vectors = [numbers.shuffle(padded[at : at + lanes], numbers.like(0)) for at in range(0, len(padded), lanes)]
+    return reduce(Value.__add__, map(Value.abs, vectors)).sum()
 
 
 def write_scaling(code: CpuCode, sums: Value, half: int, factor: Value, total: Pointer) -> None:

@@ -9,6 +9,7 @@ from typing_extensions import override
 from prism.kernels.cpu.batch import BlockedKernel
 from prism.kernels.cpu.compiler import CpuCode
 from prism.kernels.cpu.layout import PREFETCH_BYTES, BatchKernel, Share
+from prism.kernels.cpu.lowbit.codes import BitCodes, Codes, FractionCodes
 from prism.kernels.cpu.lowbit.lookup import LookupLayout
 from prism.kernels.emit import F32, I8, I16, I32, Pointer, Value
 
@@ -30,8 +31,10 @@ class PermuteLayout(LookupLayout):
 
     @property
     @override
-    def _bit_word_bytes(self) -> int:
-        return 2
+    def codes(self) -> Codes:
+        if self.coding.ternary:
+            return FractionCodes(self.coding.group, 3, 2)
+        return BitCodes(self.coding.group, len(self.coding.levels), 2)
 
     @property
     @override
@@ -92,7 +95,7 @@ class PermuteLayout(LookupLayout):
         lookups = self._lookups
         lines = range(0, self.group_bytes, 64)
         sums: list[list[Value]] = [[] for _ in tokens]
-        strips = [self.write_indices(code, weights, strip, lookups) for strip in range(_STRIPS)]
+        strips = [self.codes.write_indices(code, self.word_loader(weights, strip), lookups) for strip in range(_STRIPS)]
         for lookup, indices in enumerate(zip(*strips, strict=True)):
             for line in lines[lookup :: len(lookups)]:
                 code.prefetch(later + line)

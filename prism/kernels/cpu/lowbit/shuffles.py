@@ -13,13 +13,16 @@ from typing_extensions import override
 
 from prism.kernels.cpu.compiler import CpuCode
 from prism.kernels.cpu.layout import BatchKernel, prefetch
+from prism.kernels.cpu.lowbit.codes import BitCodes, Codes
 from prism.kernels.cpu.lowbit.lanes import LanesKernel
 from prism.kernels.cpu.lowbit.lookup import LookupLayout
+from prism.kernels.cpu.lowbit.triples import TripleCodes
 from prism.kernels.emit import F32, I8, I16, Pointer, Value
 
 _STRIPS = 2
 _ENTRIES = 16
 _TABLE_BYTES = 2 * _ENTRIES  # both digits
+_Indices = Iterator[tuple[Value, Value | None]]
 
 
 @dataclass(frozen=True)
@@ -35,16 +38,19 @@ class ShuffleLayout(LookupLayout):
     @property
     def _run(self) -> int:
         """Look-ups that are added as bytes. Longer runs would round more coarsely than int8 activations do."""
-        return 16 if self.coding.ternary else 8
+        return 11 if self.coding.ternary else 8
 
     @property
     def _radix(self) -> int:
-        return 256 // self._run
+        """A fine digit is at most half of this, so that a run of them fits a byte."""
+        return 16 if self.coding.ternary else 32
 
     @property
     @override
-    def _bit_word_bytes(self) -> int:
-        return 1
+    def codes(self) -> Codes:
+        if self.coding.ternary:
+            return TripleCodes(self.coding.group, 3, 1)
+        return BitCodes(self.coding.group, len(self.coding.levels), 1)
 
     @property
     @override
@@ -81,26 +87,28 @@ class ShuffleLayout(LookupLayout):
         numbers = code.stack(I16, self.coding.group)
         for index, vector in enumerate(vectors):
             (numbers + index * vector.lanes).store(vector.to(I16))
-        count = len(self._lookups[0])
-        with code.loop(0, len(self._lookups)) as lookup:
-            sums = self.write_entries(code, [numbers[lookup * count + column] for column in range(count)], _ENTRIES)
+        step = len(self._lookups[0])
+        for first, count in code.sweep(self.coding.group, step):
+            sums = self.write_entries(code, [numbers[first + column] for column in range(count)], _ENTRIES)
             coarse = (sums + self._radix // 2) >> (self._radix.bit_length() - 1)
             fine = sums - coarse * self._radix
-            (out + lookup * _TABLE_BYTES).store(fine.shuffle(range(2 * _ENTRIES), coarse).to(I8))
+            (out + first // step * _TABLE_BYTES).store(fine.shuffle(range(2 * _ENTRIES), coarse).to(I8))
 
     def _write_run(
-        self, code: CpuCode, weights: Pointer, strips: Sequence[Iterator[Value]], tables: Sequence[Pointer], first: int
+        self, code: CpuCode, weights: Pointer, strips: Sequence[_Indices], tables: Sequence[Pointer], first: int
     ) -> list[list[Value]]:
         """For each token, vectors of int16 sums over the run of look-ups from `first` on."""
         sums: dict[tuple[int, int, int], Value] = {}
-        for lookup in range(first, first + self._run):
+        for lookup in range(first, min(first + self._run, len(self._lookups))):
             prefetch(code, weights, *(self.group_bytes * at // len(self._lookups) for at in (lookup, lookup + 1)))
             indices = [next(strip) for strip in strips]
             for token, token_tables in enumerate(tables):
                 for digit in range(2):
                     table = code.table(token_tables + (lookup * _TABLE_BYTES + _ENTRIES * digit))
-                    for strip in range(_STRIPS):
-                        found = code.look_up(table, indices[strip])
+                    for strip, (places, signs) in enumerate(indices):
+                        found = code.look_up(table, places)
+                        if signs is not None:
+                            found = code.with_signs(found, signs)
                         key = (token, strip, digit)
                         sums[key] = code.pinned(sums[key] + found if key in sums else found)
         return [
@@ -121,7 +129,8 @@ class ShuffleLayout(LookupLayout):
         with code.loop(*groups) as group:
             weights = panel + group * self.group_bytes
             tables = [token + group * self.prepared_bytes for token in tokens]
-            strips = [self.write_byte_indices(code, weights, strip, self._lookups) for strip in range(_STRIPS)]
+            loaders = [self.word_loader(weights, strip) for strip in range(_STRIPS)]
+            strips = [self.codes.write_signed_indices(code, load, self._lookups) for load in loaders]
             for first in range(0, len(self._lookups), self._run):
                 run = self._write_run(code, weights, strips, tables, first)
                 for token, sums in enumerate(run):
