@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from prism.kernels.emit import F32, Value
+from prism.kernels.emit import Value
 from prism.kernels.matrix import Integers
 
 Word = Callable[["Value | int"], Value]
@@ -24,14 +24,14 @@ def quad_codes(coding: Integers, word: Word, quad: Value | int) -> Value:
 
 
 def factor(word: Word, index: Value | int) -> Value:
-    """Signed byte number `index` of some words, as a float."""
-    return ((word(index // 4) << (24 - index % 4 * 8)) >> 24).to(F32)
+    """Signed byte number `index` of some words, as an int32."""
+    return (word(index // 4) << (24 - index % 4 * 8)) >> 24
 
 
 def odd_factor(word: Word, index: Value, *, signed: bool) -> Value:
-    """2n + 1 as a float, where n is four-bit number `index` of some words."""
+    """2n + 1, where n is four-bit number `index` of some words."""
     highest = word(index // 8) << (28 - index % 8 * 4)
-    return ((highest >> 27 if signed else highest.shifted_down(27)) | 1).to(F32)
+    return (highest >> 27 if signed else highest.shifted_down(27)) | 1
 
 
 def split_signs(word: Value) -> tuple[Value, Value]:
@@ -41,4 +41,4 @@ def split_signs(word: Value) -> tuple[Value, Value]:
     parities = (folded ^ folded.shifted_down(1)) & 0b01010101
     pairs = (parities | parities.shifted_down(1)) & 0b00110011
     number = (pairs | pairs.shifted_down(2)) & 15
-    return word ^ parities, (number * 2 + 1).to(F32)
+    return word ^ parities, number * 2 + 1

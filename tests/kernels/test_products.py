@@ -5,7 +5,7 @@ import pytest
 from gguf import GGMLQuantizationType, quants
 
 from prism.kernels.cpu.program import CpuProgram
-from prism.kernels.matrix import Blocks, Floats, Levels, Matrix
+from prism.kernels.matrix import Blocks, Floats, Integers, Levels, Matrix
 from prism.kernels.plan import Plan
 from prism.weights.formats import FORMATS, Q2_0_LEGACY
 from tests.support.reference import last_logits, relative_error
@@ -45,7 +45,9 @@ def test_any_rows_and_batch_match_numpy_and_each_other(team, kind):
         alone = np.stack([last_logits(program, [token], threads=1) for token in range(60)])
         for batch in [*range(2, 21), 26, 47, 48, 49, 52, 60]:
             assert np.array_equal(each_row(program, batch), alone[:batch]), batch
-        runs = x.reshape(-1, 32)
+        # Where a type's factors are applied as integers, a whole group shares a unit, as it does in llama.cpp.
+        shares_unit = isinstance(weights.coding, Integers) and not team.compiler.target.byte_quads
+        runs = x.reshape(-1, weights.coding.group if shares_unit else 32)
         unit = np.abs(runs).max(1, keepdims=True) / 127
         exact, int8 = x @ np.float64(dense).T, (np.rint(runs / unit) * unit).reshape(x.shape) @ np.float64(dense).T
         bound = (

@@ -7,7 +7,6 @@ tile, and no product ends in a horizontal sum.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +15,6 @@ from prism.kernels.cpu.compiler import CpuCode
 from prism.kernels.cpu.targets import CpuTarget
 from prism.kernels.emit import Pointer, Value
 from prism.kernels.matrix import Blocks
-
-PREFETCH_BYTES = 3072
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,8 +70,6 @@ class PanelLayout(ABC):
 
     target: CpuTarget
     """The instruction set, which decides the sizes of panels and tiles."""
-    streams: ClassVar[int] = 4
-    """How many panels a single token reads in turn. A core gets more from memory with several streams."""
 
     @property
     @abstractmethod
@@ -123,4 +118,4 @@ class PanelLayout(ABC):
 def prefetch(code: CpuCode, weights: Pointer, first: int, last: int) -> None:
     """Ask for the lines that lie a little ahead of bytes `first` to `last`."""
     for offset in range(-(-first // 64) * 64, last, 64):
-        code.prefetch(weights + (offset + PREFETCH_BYTES))
+        code.prefetch(weights + (offset + code.target.prefetch_bytes))

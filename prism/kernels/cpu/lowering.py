@@ -12,6 +12,7 @@ from prism.cache_shape import Kind
 from prism.kernels import operations as ops
 from prism.kernels.arena import Arena
 from prism.kernels.cpu import attention, experts, kv, products, recurrent, rowwise
+from prism.kernels.cpu.division import divide, equal_shares
 from prism.kernels.cpu.frame import Frame, Unit
 from prism.kernels.cpu.layout import BatchKernel, PanelLayout
 from prism.kernels.cpu.placement import CachePlacement, StatePlacement, kind_of
@@ -23,9 +24,6 @@ from prism.kernels.memory import Pages, round_up
 from prism.kernels.operations import Activations, Vector, padded
 from prism.kernels.plan import Plan
 from prism.kernels.program import MOST_CHECKED
-
-_PROMPT_ITEM_WEIGHTS = 1 << 20  # keeps an item to about a millisecond, which bounds the time to cancel
-_TOKEN_ITEM_BYTES = 384 << 10
 
 
 class Placement(NamedTuple):
@@ -211,16 +209,8 @@ class CpuLowering:
             )
         return packing, *prepared_rows
 
-    def _division(self, matrix: Matrix, one_token: bool, multiple: int) -> tuple[tuple[int, ...], int, int]:
-        """The tiles of tokens, the panels, and the shares to cut the panels into."""
-        packing = self._store.layout(matrix)
-        panels = self._store.shape(matrix)[0]
-        if one_token:
-            wanted = -(-self._store.size_of(matrix) // _TOKEN_ITEM_BYTES)
-        else:
-            wanted = -(-matrix.rows * matrix.columns // _PROMPT_ITEM_WEIGHTS)
-        tiles = (1,) if one_token else packing.token_tiles
-        return tiles, panels, min(panels, round_up(wanted, multiple))
+    def _tiles(self, packing: PanelLayout) -> tuple[int, ...]:
+        return tuple(tile for tile in packing.token_tiles if tile <= self.most_rows)
 
     def _product(self, op: ops.Product) -> None:
         store = self._store
@@ -228,17 +218,18 @@ class CpuLowering:
         packing = store.layout(matrix)
         batch = packing.batch if packing.batch and packing.batch.least <= self.most_rows else None
         source, *x = self._prepare(op.x, matrix, batch)
-        tiles, panels, shares = self._division(matrix, self.most_rows == 1, self._threads)
-        fewest_shares = shares
+        tiles = self._tiles(packing)
         if batch:
             tiles = tuple(tile for tile in tiles if tile < batch.least)
-            fewest_shares = min(panels, batch.fewest_shares(matrix.rows, matrix.columns))
-            shares = min(panels, round_up(fewest_shares, self._threads))
+        panels, groups, _ = store.shape(matrix)
+        division = divide(matrix, panels, batch, self._threads, is_prompt=self.most_rows > MOST_CHECKED)
         residual = self._rows(op.residual) if op.residual else (store.address(None), 0)
         addresses = store.address(matrix), *x, store.address(op.bias), *residual, *self._rows(op.out)
         kernel = Kernel(products.multiply, (packing, tiles, batch))
-        sizes = store.stored(matrix).groups, panels, shares, fewest_shares, self._threads
-        step = Step(kernel, (*addresses, *sizes), shares, batch.span if batch else products.SPAN, _unit(op.out))
+        span = batch.span if batch else products.SPAN
+        step = Step(
+            kernel, (*addresses, groups, panels, *division, self._threads), division.shares, span, _unit(op.out)
+        )
         self._add(step, [source, op.residual], [op.out])
 
     def _expert_product(self, op: ops.ExpertProduct) -> None:
@@ -247,14 +238,15 @@ class CpuLowering:
         route = op.route
         packing = store.layout(matrix)
         source, *x = self._prepare(op.x, matrix, None)
-        tiles, panels, shares = self._division(matrix, self.most_rows == 1, -(-self._threads // route.chosen))
+        panels, groups, _ = store.shape(matrix)
+        shares = equal_shares(matrix, panels, -(-self._threads // route.chosen))
         x_step = 0  # in bytes, from one chosen expert's input to the next
         if op.x.width > matrix.columns:
             x_step = self._groups(padded(matrix.columns), matrix) * (packing.prepared_bytes or 4)
         expert_stride = store.address(op.matrices[1]) - store.address(matrix) if len(op.matrices) > 1 else 0
         weights = store.address(matrix), expert_stride
-        sizes = x_step, padded(matrix.rows), store.stored(matrix).groups, panels, shares
-        kernel = Kernel(experts.multiply_experts, (packing, tiles, len(op.matrices), route.chosen))
+        sizes = x_step, padded(matrix.rows), groups, panels, shares
+        kernel = Kernel(experts.multiply_experts, (packing, self._tiles(packing), len(op.matrices), route.chosen))
         items = shares * min(len(op.matrices), route.chosen * self.most_rows)
         step = Step(kernel, (*weights, *x, *self._rows(op.out), *self._routing(route), *sizes), items, self.most_rows)
         self._add(step, [source, ops.Routing], [op.out])

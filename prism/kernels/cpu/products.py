@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from prism.kernels.cpu.compiler import CpuCode
+from prism.kernels.cpu.division import batch_shares, panel_range
 from prism.kernels.cpu.layout import BatchKernel, PanelLayout, Share
-from prism.kernels.emit import F32, I8, I32, Value, Variable
+from prism.kernels.emit import F32, I8, I32, Value
 
 SPAN = 48
 """The tokens in one item of a product, unless a batch kernel says otherwise."""
@@ -45,7 +46,7 @@ def write_panels(code: CpuCode, layout: PanelLayout, share: Share, tiles: Iterat
     groups = share.groups
     panels = share.panels
     for first, count in tiles:
-        most_streams = layout.streams if count == 1 else 1
+        most_streams = code.target.streams if count == 1 else 1
         inputs = [share.source(first + offset) for offset in range(count)]
         totals = code.escaped(F32, most_streams * count * rows)
         apart = (panels[1] - panels[0] + most_streams - 1) // most_streams
@@ -65,20 +66,6 @@ def write_panels(code: CpuCode, layout: PanelLayout, share: Share, tiles: Iterat
                     share.store(first + token, (lowest + stream * apart) * rows + row, (sums + row).load(lanes))
 
 
-def _batch_shares(code: CpuCode, spans: Value, fewest: Value, most: Value, threads: Value) -> Value:
-    """The fewest shares with which the threads are idle for no more than an eighth of the time."""
-    shares = Variable(fewest)
-
-    def wastes_threads() -> Value:
-        items = spans * shares.value
-        turns = (items + threads - 1) // threads
-        return (shares.value < most) & (8 * items < 7 * turns * threads)
-
-    with code.repeat(wastes_threads):
-        shares.value += 1
-    return shares.value
-
-
 def multiply(code: CpuCode, layout: PanelLayout, token_tiles: tuple[int, ...], batch: BatchKernel | None) -> None:
     """matrix . x + bias + residual. An item is a share of the panels times a span of tokens."""
     weights = code.array(I8)
@@ -86,7 +73,7 @@ def multiply(code: CpuCode, layout: PanelLayout, token_tiles: tuple[int, ...], b
     bias = code.array()
     residual = code.rows()
     out = code.rows()
-    groups, panels, shares, fewest_shares, threads = (code.integer() for _ in range(5))
+    groups, panels, shares, in_a_round, fewest_shares, threads = (code.integer() for _ in range(6))
     span = batch.span if batch else SPAN
     spans = (code.tokens + span - 1) // span
     number = code.item // spans
@@ -96,18 +83,17 @@ def multiply(code: CpuCode, layout: PanelLayout, token_tiles: tuple[int, ...], b
     def store(token: Value, row: Value, total: Value) -> None:
         (out[token] + row).store(total + ((bias + row).load(total.lanes) + (residual[token] + row).load(total.lanes)))
 
-    def share_of(count: Value) -> Share:
-        own_panels = panels * number // count, panels * (number + 1) // count
-        return Share(weights, groups, own_panels, x.__getitem__, store)
+    def share_of(count: Value, in_a_round: Value) -> Share:
+        return Share(weights, groups, panel_range(panels, number, count, in_a_round), x.__getitem__, store)
 
     if batch:
         batched = _batched_tokens(code, batch)
         with code.when(first < batched):
-            used = _batch_shares(code, (batched + span - 1) // span, fewest_shares, shares, threads)
+            used = batch_shares(code, (batched + span - 1) // span, fewest_shares, shares, threads)
             with code.when(number < used):
-                batch.write(code, share_of(used), first, end - first)
+                batch.write(code, share_of(used, used), first, end - first)
             code.finish(0)
-    write_panels(code, layout, share_of(shares), code.tiles(first, end, token_tiles))
+    write_panels(code, layout, share_of(shares, in_a_round), code.tiles(first, end, token_tiles))
 
 
 def embed(code: CpuCode, layout: PanelLayout) -> None:

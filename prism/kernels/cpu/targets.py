@@ -31,6 +31,8 @@ class CpuTarget:
     """How many vector registers there are."""
     shuffle: str
     """The intrinsic that looks bytes up in a table of sixteen."""
+    streams: int = 2
+    """How many panels a single token reads in turn. Memory gives a Zen 3 most for two, and a Zen 5 for one."""
     modern: bool = True
     """Whether it has fused multiply-add and converts half floats."""
     byte_pairs: str = ""
@@ -55,6 +57,11 @@ class CpuTarget:
         """The 32-bit lanes in a vector."""
         return self.vector_bytes // 4
 
+    @property
+    def prefetch_bytes(self) -> int:
+        """How far ahead of each stream the weights are asked for."""
+        return 6144 // self.streams
+
 
 AVX512 = CpuTarget(
     "avx512",
@@ -63,6 +70,7 @@ AVX512 = CpuTarget(
     vector_bytes=64,
     registers=32,
     shuffle="llvm.x86.avx512.pshuf.b.512",
+    streams=1,
     high_words="llvm.x86.avx512.pmulhu.w.512",
     permute="llvm.x86.avx512.permvar.hi.512",
     byte_pairs="llvm.x86.avx512.pmaddubs.w.512",

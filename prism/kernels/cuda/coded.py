@@ -251,7 +251,7 @@ class IntegerLayout(_CodedLayout):
             index = kind if coding.parts > 1 else part * coding.scales + kind
             scale = code.half(word(index // 2 + self._scales_at).shifted_down(index % 2 * 16).to(I16))
             if coding.parts > 1:
-                scale *= factor(lambda number: word(number + self._factors_at), part + kind * self._parts)
+                scale *= factor(lambda number: word(number + self._factors_at), part + kind * self._parts).to(F32)
             scales.append(scale)
         return scales
 

@@ -1,37 +1,99 @@
 """The kernel for many tokens, which unpacks the weights once for them all."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from typing_extensions import override
 
 from prism.kernels.cpu.batch import BlockedKernel
 from prism.kernels.cpu.compiler import CpuCode
-from prism.kernels.cpu.integer.dots import STRIPS, Dots
-from prism.kernels.cpu.integer.reading import read_run
+from prism.kernels.cpu.integer.dots import STRIPS, Dots, Fetch
+from prism.kernels.cpu.integer.packed import PackedRows, packed_strips
 from prism.kernels.cpu.layout import Share
-from prism.kernels.emit import F32, I8, I16, Pointer, Value, Variable
+from prism.kernels.emit import F32, I8, Pointer, Value, Variable
 from prism.kernels.matrix import RUN
 
-_COLUMNS = 256  # at a time, so that all the tokens' activations stay in the L1 cache
+_COLUMNS = 512  # at a time, so that they stay in the L1 cache when unpacked
 _ITEM_WEIGHTS = 1 << 21  # keeps an item to about a millisecond, which bounds the time to cancel
 _FETCHING_TOKENS = 12  # the tiles of this many tokens prefetch the next panel between them
-_SPAN = 48
-_TILES = (6, 4, 2, 1)
-_LEAST = 5
+_LEAST = 10
+
+
+@dataclass(frozen=True, eq=False)
+class _UnpackedRows:
+    """`StripWeights` that lie at `first`: a vector for the scale, each operand, each multiplier and each minimum."""
+
+    dots: Dots
+    first: Pointer
+
+    @staticmethod
+    def size(dots: Dots) -> int:
+        coding = dots.coding
+        return (1 + coding.runs * dots.steps + coding.parts * coding.scales) * dots.target.vector_bytes
+
+    def _vector(self, number: Value | int) -> Pointer:
+        return self.first + number * self.dots.target.vector_bytes
+
+    def _operand(self, run: Value, step: int) -> Pointer:
+        return self._vector(run * self.dots.steps + (1 + step))
+
+    def _multiplier(self, part: Value) -> Pointer:
+        return self._vector(part + (1 + self.dots.coding.runs * self.dots.steps))
+
+    def _minimum(self, part: Value) -> Pointer:
+        return self._multiplier(part + self.dots.coding.parts)
+
+    def _load(self, address: Pointer) -> Value:
+        return address.load(self.dots.target.vector_bytes, aligned=True)
+
+    def operand(self, run: Value, step: int) -> Value:
+        return self._load(self._operand(run, step))
+
+    def multiplier(self, part: Value) -> Value:
+        return self._load(self._multiplier(part))
+
+    def scale(self) -> Value:
+        return self._load(self.first).view(F32)
+
+    def minimum(self, part: Value) -> Value:
+        return self._load(self._minimum(part)).view(F32)
+
+    def write_unpack(self, code: CpuCode, packed: PackedRows) -> None:
+        coding = self.dots.coding
+        if self.dots.has_integer_factors:
+            self.first.store(packed.scale())
+        with code.loop(0, coding.runs) as run:
+            operands = [packed.operand(run, step) for step in range(self.dots.steps)]
+            for step, operand in enumerate(operands):
+                self._operand(run, step).store(operand)
+            for offset in range(RUN // coding.part):
+                part = run * (RUN // coding.part) + offset
+                self._multiplier(part).store(packed.multiplier(part))
+                if coding.minimum:
+                    self._minimum(part).store(packed.minimum(part))
+
+
+def _fetching(code: CpuCode, weights: Pointer, size: int, fetched: Variable, lines: int) -> Fetch:
+    """Each run prefetches the next few lines of `size` bytes, until there are none left."""
+
+    def fetch(run: Value) -> None:
+        for line in range(lines):
+            code.prefetch(weights + (fetched.value + 64 * line), level=2)
+        fetched.value = (fetched.value + 64 * lines).min(size)
+
+    return fetch
 
 
 @dataclass(frozen=True)
 class UnpackingKernel(BlockedKernel):
-    """An unpacked run is a vector for each strip of each step, and then for each strip of each scale."""
+    """It reads the same prepared activations as its layout's tiles do."""
 
     dots: Dots
-    """The arithmetic, and what prepared activations hold."""
+    """The arithmetic."""
 
     @property
     @override
     def span(self) -> int:
-        return _SPAN
+        return 48
 
     @property
     @override
@@ -51,65 +113,33 @@ class UnpackingKernel(BlockedKernel):
     def write_prepare(self, code: CpuCode, x: Pointer, group: Value, out: Pointer) -> None:
         self.layout.write_prepare(code, x, group, out)
 
-    @property
-    def _run_bytes(self) -> int:
-        vectors = self.dots.steps + self.dots.parts * self.dots.coding.scales
-        return vectors * STRIPS * self.dots.target.vector_bytes
-
-    def _operand(self, unpacked: Pointer, strip: int, step: int) -> Pointer:
-        return unpacked + (step * STRIPS + strip) * self.dots.target.vector_bytes
-
-    def _scales(self, unpacked: Pointer, strip: int, part: int) -> list[Pointer]:
-        count = self.dots.coding.scales
-        first = self.dots.steps + part * count
-        return [self._operand(unpacked, strip, first + kind).view(F32) for kind in range(count)]
-
-    def _write_unpack(self, code: CpuCode, weights: Pointer, run: Value, unpacked: Pointer) -> None:
-        operand, scales = read_run(code, self.dots, weights, run)
-        for strip in range(STRIPS):
-            for step in range(self.dots.steps):
-                self._operand(unpacked, strip, step).store(operand(strip, step).view(I8))
-            for part in range(self.dots.parts):
-                for address, scale in zip(self._scales(unpacked, strip, part), scales(strip, part), strict=True):
-                    address.store(scale)
-
-    def _write_run(self, code: CpuCode, unpacked: Pointer, inputs: Sequence[Pointer], totals: Pointer) -> None:
-        def operand(strip: int, step: int) -> Value:
-            loaded = self._operand(unpacked, strip, step).load(code.target.vector_bytes, aligned=True)
-            return loaded.view(I16) if self.dots.takes_words else loaded
-
-        def scales(strip: int, part: int) -> list[Value]:
-            return [address.load(code.target.lanes, aligned=True) for address in self._scales(unpacked, strip, part)]
-
-        self.dots.write_run(code, operand, scales, inputs, totals)
-
     @override
     def write(self, code: CpuCode, share: Share, first: Value, count: Value) -> None:
-        layout = self.layout
-        coding = self.dots.coding
-        rows = layout.panel_rows
-        block = _COLUMNS // coding.group
-        block_bytes = block * layout.group_bytes
-        tiles = (8, 4, 2, 1) if code.target.registers == 32 else _TILES
+        dots = self.dots
+        group_bytes = self.layout.group_bytes
+        block = _COLUMNS // dots.coding.group
+        tiles = (8, 4, 2, 1) if code.target.registers == 32 else (6, 4, 2, 1)
         totals = self.write_zeroed_totals(code, share)
-        unpacked = code.escaped(I8, _COLUMNS // RUN * self._run_bytes)
+        strip_bytes = _UnpackedRows.size(dots)
+        buffer = code.escaped(I8, block * STRIPS * strip_bytes)
+
+        def unpacked(group: Value) -> list[_UnpackedRows]:
+            return [_UnpackedRows(dots, buffer + (group * STRIPS + strip) * strip_bytes) for strip in range(STRIPS)]
+
         with code.loop(0, share.groups, block) as first_group:
             groups = (share.groups - first_group).min(block)
             for panel, weights, later in self.panels(code, share, first_group, 1, block):
-                with code.loop(0, groups) as group, code.loop(0, coding.runs) as run:
-                    out = unpacked + (group * coding.runs + run) * self._run_bytes
-                    self._write_unpack(code, weights + group * layout.group_bytes, run, out)
+                with code.loop(0, groups) as group:
+                    sources = packed_strips(code, dots, weights + group * group_bytes)
+                    for strip, source in zip(unpacked(group), sources, strict=True):
+                        strip.write_unpack(code, source)
                 fetched = Variable(code.value(0))
                 for token, size in code.tiles(0, count, tiles):
-                    inputs = [
-                        share.source(first + token + at) + first_group * self.prepared_bytes for at in range(size)
-                    ]
-                    lines = -(-block_bytes * size // (64 * _COLUMNS // RUN * _FETCHING_TOKENS))
-                    with code.loop(0, groups * coding.runs) as run:
-                        for line in range(lines):
-                            code.prefetch(later + (fetched.value + 64 * line), level=2)
-                        fetched.value = (fetched.value + 64 * lines).min(block_bytes)
-                        sources = [x + run * self.dots.run_bytes for x in inputs]
-                        own_totals = totals + (panel * self.span + token) * rows
-                        self._write_run(code, unpacked + run * self._run_bytes, sources, own_totals)
+                    inputs = [share.source(first + token + at) for at in range(size)]
+                    own_totals = totals + (panel * self.span + token) * dots.panel_rows
+                    lines = -(-group_bytes * size // (64 * dots.coding.runs * _FETCHING_TOKENS))
+                    fetch = _fetching(code, later, block * group_bytes, fetched, lines)
+                    with code.loop(0, groups) as group:
+                        prepared = [x + (first_group + group) * self.prepared_bytes for x in inputs]
+                        dots.write_group(code, unpacked(group), prepared, own_totals, fetch)
         self.write_results(code, share, totals, first, count)

@@ -10,7 +10,7 @@ from typing_extensions import override
 from prism.kernels.cpu.compiler import CpuCode
 from prism.kernels.cpu.integer.batch import UnpackingKernel
 from prism.kernels.cpu.integer.dots import Dots
-from prism.kernels.cpu.integer.reading import RunReader, read_run
+from prism.kernels.cpu.integer.packed import PackedRows, packed_strips
 from prism.kernels.cpu.layout import BatchKernel, PanelLayout, prefetch
 from prism.kernels.emit import F32, Pointer, Value
 from prism.kernels.matrix import RUN, Blocks, Integers
@@ -18,7 +18,7 @@ from prism.kernels.matrix import RUN, Blocks, Integers
 
 @dataclass(frozen=True)
 class DotLayout(PanelLayout):
-    """Panels as `RunReader` reads them."""
+    """Panels as `PackedRows` reads them."""
 
     coding: Integers
     """How the integers are packed and scaled."""
@@ -45,7 +45,7 @@ class DotLayout(PanelLayout):
     @property
     @override
     def prepared_bytes(self) -> int:
-        return self.coding.runs * self.dots.run_bytes
+        return self.dots.prepared_bytes
 
     @property
     @override
@@ -69,26 +69,31 @@ class DotLayout(PanelLayout):
 
     @override
     def write_prepare(self, code: CpuCode, x: Pointer, group: Value, out: Pointer) -> None:
-        with code.loop(0, self.coding.runs) as run:
-            self.dots.write_prepare(x + (group * self.coding.group + run * RUN), out + run * self.dots.run_bytes)
+        self.dots.write_prepare(code, x + group * self.coding.group, out)
 
     @override
     def write_tile(
         self, code: CpuCode, panel: Pointer, groups: tuple[Value, Value], tokens: Sequence[Pointer], totals: Pointer
     ) -> None:
-        with code.loop(*groups) as group, code.loop(0, self.coding.runs) as run:
+        run_bytes = self.group_bytes // self.coding.runs
+        with code.loop(*groups) as group:
             weights = panel + group * self.group_bytes
-            share = self.group_bytes // self.coding.runs
-            prefetch(code, weights + run * share, 0, share)
-            inputs = [token + (group * self.prepared_bytes + run * self.dots.run_bytes) for token in tokens]
-            self.dots.write_run(code, *read_run(code, self.dots, weights, run), inputs, totals)
+
+            def fetch(run: Value) -> None:
+                prefetch(code, weights + run * run_bytes, 0, run_bytes)
+
+            prepared = [token + group * self.prepared_bytes for token in tokens]
+            self.dots.write_group(code, packed_strips(code, self.dots, weights), prepared, totals, fetch)
 
     @override
     def write_decode(self, code: CpuCode, weights: Pointer, row: Value, group: Value, out: Pointer) -> None:
         coding = self.coding
+        packed = PackedRows(code, self.dots, weights, row, 1)
         with code.loop(0, coding.runs) as run:
-            rows = RunReader(code, self.dots, weights, run, row, 1)
             for quad in range(RUN // 4):
-                scale, *minimum = rows.scales(4 * quad // coding.part)
-                values = (rows.codes(quad) - self.dots.offset).to(F32) * coding.unit * scale
-                (out + (group * coding.group + run * RUN + 4 * quad)).store(values + minimum[0] if minimum else values)
+                column = run * RUN + 4 * quad
+                levels = packed.codes(run, quad) - self.dots.offset
+                values = levels.to(F32) * coding.unit * packed.part_scale(column // coding.part)
+                if coding.minimum:
+                    values += packed.minimum(column // coding.part)
+                (out + (group * coding.group + column)).store(values)

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 from typing_extensions import override
 
 from prism.kernels.cpu.batch import BlockedKernel
 from prism.kernels.cpu.compiler import CpuCode
-from prism.kernels.cpu.layout import PREFETCH_BYTES, BatchKernel, Share
+from prism.kernels.cpu.layout import BatchKernel, Share
 from prism.kernels.cpu.lowbit.codes import BitCodes, Codes, FractionCodes
 from prism.kernels.cpu.lowbit.lookup import LookupLayout
 from prism.kernels.emit import F32, I8, I16, I32, Pointer, Value
@@ -22,8 +21,6 @@ _UNIT_BYTES = 64  # so that what follows starts a cache line
 @dataclass(frozen=True)
 class PermuteLayout(LookupLayout):
     """A token's prepared group is the unit, and then a table for each look-up."""
-
-    streams: ClassVar[int] = 4
 
     @property
     def _lookups(self) -> list[range]:
@@ -114,7 +111,7 @@ class PermuteLayout(LookupLayout):
         with code.loop(*groups) as group:
             weights = panel + group * self.group_bytes
             prepared = [token + group * self.prepared_bytes for token in tokens]
-            self.write_group(code, weights, weights + PREFETCH_BYTES, prepared, totals)
+            self.write_group(code, weights, weights + code.target.prefetch_bytes, prepared, totals)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ the run's magnitudes add up to less than 128, and the fine ones because each is 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 from typing_extensions import override
 
@@ -28,8 +27,6 @@ _Indices = Iterator[tuple[Value, Value | None]]
 @dataclass(frozen=True)
 class ShuffleLayout(LookupLayout):
     """A token's prepared group is a table for each look-up, and then the unit."""
-
-    streams: ClassVar[int] = 4
 
     @property
     def _lookups(self) -> list[range]:
