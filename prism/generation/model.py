@@ -134,6 +134,7 @@ def load_model(
     length here. `chat_template` replaces the templates that the file carries.
     """
     shape = prepared.shape_within(memory)
+    room = min(context, prepared.context_within(memory))  # before loading, which may find that the weights take less
     try:
         os.ftruncate(arena_file, shape.arena_bytes)
         arena = Arena(shape, arena_file)
@@ -153,7 +154,7 @@ def load_model(
         sampling=prepared.sampling,
         speculation=prepared.speculation,
         context=context,
-        room=min(context, prepared.context_within(memory)),
+        room=room,
         fingerprint=fingerprint,
         file_bytes=prepared.file.size,
         quant=_commonest_type(prepared.file),

@@ -180,7 +180,7 @@ class CpuLowering:
                 kernel = Kernel(experts.combine, (op.route.logits.width, op.route.chosen, op.out.width))
                 self._add_rowwise(op, kernel, (*rows(op.x, op.out), *self._routing(op.route), padded(op.out.width)))
             case ops.Last():
-                self.body_steps = len(self._steps)
+                self.body_steps = self.body_steps or len(self._steps)
                 picked = self._frame.output_rows.ctypes.data
                 self._add_rowwise(op, Kernel(rowwise.gather, (op.x.width,)), (*rows(op.x), picked, *rows(op.out)))
             case ops.Product():

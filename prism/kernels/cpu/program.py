@@ -9,6 +9,7 @@ from prism.kernels.cpu.lowering import CpuLowering, Placement
 from prism.kernels.cpu.placement import CachePlacement, StatePlacement, attention_span
 from prism.kernels.cpu.store import WeightStore
 from prism.kernels.cpu.team import Team
+from prism.kernels.hoisting import with_last_hoisted
 from prism.kernels.operations import Vector
 from prism.kernels.plan import Plan
 from prism.kernels.program import MOST_CHECKED, Member, Pace
@@ -21,7 +22,7 @@ class CpuPasses:
     """The `Passes` of one plan. It is lowered for one row, for a few and for a chunk, since each divides work anew."""
 
     def __init__(self, plan: Plan, team: Team) -> None:
-        self.plan = plan
+        self.plan = with_last_hoisted(plan)
         self._team = team
         self._states = StatePlacement(plan)
         self.state_bytes = self._states.state_bytes

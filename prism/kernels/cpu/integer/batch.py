@@ -15,7 +15,6 @@ from prism.kernels.matrix import RUN
 _COLUMNS = 512  # at a time, so that they stay in the L1 cache when unpacked
 _ITEM_WEIGHTS = 1 << 21  # keeps an item to about a millisecond, which bounds the time to cancel
 _FETCHING_TOKENS = 12  # the tiles of this many tokens prefetch the next panel between them
-_LEAST = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +97,7 @@ class UnpackingKernel(BlockedKernel):
     @property
     @override
     def least(self) -> int:
-        return _LEAST
+        return 9
 
     @property
     @override

@@ -191,10 +191,10 @@ class Dots:
         lanes = self.target.lanes
         with code.loop(0, self.coding.runs) as run:
             fetch(run)
+            parts = [run * (RUN // self.coding.part) + part for part in range(RUN // self.coding.part)]
             for first in range(0, self.steps, self._chain):
                 chain = self._write_chain(code, strips, tokens, run, first)
-                part = run * (RUN // self.coding.part) + first // self._part_steps
-                multipliers = [weights.multiplier(part) for weights in strips]
+                multipliers = [weights.multiplier(parts[first // self._part_steps]) for weights in strips]
                 for (token, strip), sums in chain.items():
                     address = totals + (token * STRIPS + strip) * lanes
                     if self.has_integer_factors:

@@ -3,6 +3,7 @@
 A panel's group is each word of the coding in turn, for all rows, and then each scale likewise.
 """
 
+from functools import cache
 
 from prism.kernels.cpu.compiler import CpuCode
 from prism.kernels.cpu.integer.dots import STRIPS, Dots
@@ -20,12 +21,14 @@ class PackedRows:
         self._words = weights.view(I32) + row
         self._halves = (weights.view(I32) + dots.coding.words * dots.panel_rows).view(I16) + row
         self._lanes = lanes
-        self._quads: dict[tuple[Value, int], Value] = {}  # LLVM may not reuse a load across `pinned`
+        # LLVM does not reuse what it loaded before a `pinned`, and these take several instructions.
+        self._signs = cache(self._write_signs)
+        self._quad_words = cache(lambda run, quad: self.codes(run, quad).view(I16))
 
     def _word(self, number: Value | int) -> Value:
         return (self._words + number * self._dots.panel_rows).load(self._lanes)
 
-    def _signs(self, run: Value) -> tuple[Value, Value]:
+    def _write_signs(self, run: Value) -> tuple[Value, Value]:
         return split_signs(self._word((run + 1) * self._coding.bits - 1))
 
     def codes(self, run: Value, quad: int) -> Value:
@@ -50,9 +53,7 @@ class PackedRows:
         """A quad's codes, or as int16s, the even ones and then the odd ones."""
         if not self._dots.takes_words:
             return self.codes(run, step)
-        if (run, step // 2) not in self._quads:
-            self._quads[run, step // 2] = self.codes(run, step // 2).view(I16)
-        words = self._quads[run, step // 2]
+        words: Value = self._quad_words(run, step // 2)
         return (words if step % 2 else words << 8) >> 8
 
     def _factor(self, index: Value) -> Value:
