@@ -36,6 +36,15 @@ def peer_model(name: str, path: str) -> Path:
     return random_model(shape, "TQ2_0") if shape in SHAPES and kind in _TERNARY else Path(path)
 
 
+@functools.cache
+def peer_rates(path: Path, threads: int, prompt: int, generate: int, sessions: int, device: str, round: int) -> list:
+    """Models that have the same peer share its rounds."""
+    rates = [*llama_cpp.rates(path, threads, prompt, generate, device)]
+    if sessions:
+        rates.append(llama_cpp.batched_rate(path, threads, sessions, SHARED_PROMPT, SHARED_REPLY, device))
+    return rates
+
+
 def compared(ours: list[float], theirs: list[float]) -> list[str]:
     if not theirs:
         return [spread(ours), "", ""]
@@ -48,14 +57,10 @@ async def compare(name: str, prompt: int, generate: int, sessions: int, rounds: 
         find_model(name), speculation="off", max_sessions=sessions + 1, **options
     ) as supervisor:
         info = supervisor.info
-        for _ in range(rounds):
+        for number in range(rounds):
             if peer:
-                path = peer_model(name, info.path)
-                theirs.append([*llama_cpp.rates(path, info.threads, prompt, generate, info.device)])
-                if sessions:
-                    theirs[-1].append(
-                        llama_cpp.batched_rate(path, info.threads, sessions, SHARED_PROMPT, SHARED_REPLY, info.device)
-                    )
+                sizes = info.threads, prompt, generate, sessions
+                theirs.append(peer_rates(peer_model(name, info.path), *sizes, info.device, number))
             ours.append([*await single_rates(supervisor, prompt, generate)])
             if sessions:
                 ours[-1].append(await shared_rate(supervisor, sessions, SHARED_PROMPT, SHARED_REPLY))

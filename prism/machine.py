@@ -1,8 +1,10 @@
 """How many cores and how much memory this process can really have."""
 
+import ctypes
+import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,11 +31,33 @@ def _numbers(*files: Path) -> list[int]:
         return []
 
 
+def _fast_enough(root: Path, cpus: Iterable[int]) -> int | None:
+    """How many of these CPUs are worth using, if Linux knows their speeds.
+
+    At worst each thread has an equal share of a step, and the team goes at the pace of its slowest core.
+    """
+    speeds = _numbers(*(root / f"sys/devices/system/cpu/cpu{cpu}/cpu_capacity" for cpu in cpus))
+    teams = enumerate(sorted(speeds, reverse=True), 1)
+    return max(teams, key=math.prod)[0] if speeds else None
+
+
+def _apple_performance_cores() -> int | None:
+    """Apple's efficiency cores are several times slower than these, so by that rule they are never worth using."""
+    name = b"hw.perflevel0.physicalcpu"
+    count = ctypes.c_int32()
+    size = ctypes.c_size_t(ctypes.sizeof(count))
+    failed = ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(count), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return None if failed else count.value
+
+
 def usable_cores(root: Path = Path("/")) -> int:
-    """The physical cores, or fewer if this process's affinity or a cgroup's quota allows fewer."""
+    """The physical cores, but for any that would slow the rest, and within this process's affinity and quota."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if sys.platform == "linux":
-        limits.append(len(os.sched_getaffinity(0)))
+        allowed = os.sched_getaffinity(0)
+        limits.append(_fast_enough(root, allowed) or len(allowed))
+    elif sys.platform == "darwin":
+        limits.append(_apple_performance_cores() or limits[0])
     for group in _groups("cpu", root):
         quota = _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us")
         if quota and quota[0] > 0:

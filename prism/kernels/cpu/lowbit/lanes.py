@@ -41,7 +41,7 @@ class LanesKernel(BlockedKernel):
     @property
     @override
     def least(self) -> int:
-        return 10 if self.layout.codes.base == 2 else 5
+        return 11 if self.layout.codes.base == 2 else 9
 
     @property
     @override
