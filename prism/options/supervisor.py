@@ -46,7 +46,7 @@ class SupervisorOptions(TypedDict, total=False):
 
     threads: Annotated[int | None, Option(limits=Meta(ge=1, le=MAX_THREADS))]
     """The cores for all sessions together. By default it is the least of the physical cores, the affinity mask and the
-    cgroup's quota."""
+    cgroup's quota, and leaves out efficiency cores that are slow enough to hold the others up."""
 
     context: Annotated[int | None, Option(limits=Meta(ge=1, le=MAX_COUNT))]
     """The most tokens in a conversation. By default it is the model's longest, or what `memory` can hold. More than the

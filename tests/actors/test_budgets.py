@@ -2,6 +2,7 @@ import asyncio
 import os
 import random
 import signal
+import sys
 import time
 from contextlib import AsyncExitStack
 
@@ -206,6 +207,16 @@ def test_cgroups_and_the_affinity_mask_set_the_defaults(tmp_path):
         assert usable_cores() == 1
     finally:
         os.sched_setaffinity(0, allowed)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or usable_cores() < 2, reason="it describes two of Linux's CPUs")
+@pytest.mark.parametrize(("speed", "is_used"), [(1024, True), (700, True), (1, False)])
+def test_slow_cores_are_left_out_only_if_they_would_slow_the_team(tmp_path, speed, is_used):
+    for rank, cpu in enumerate(os.sched_getaffinity(0)):
+        folder = tmp_path / f"sys/devices/system/cpu/cpu{cpu}"
+        folder.mkdir(parents=True)
+        (folder / "cpu_capacity").write_text(f"{speed if rank else 1024}\n")
+    assert usable_cores(tmp_path) == (usable_cores(tmp_path / "unknown") if is_used else 1)
 
 
 def test_sizes():

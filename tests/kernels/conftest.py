@@ -1,13 +1,13 @@
 from dataclasses import replace
 
 import pytest
+from llvmlite import ir
 
 from prism.kernels.cpu.targets import AVX2, AVX512, AVX_VNNI, TARGETS, VectorCode, supported_targets
-from prism.kernels.emit import I16, I32
+from prism.kernels.emit import I8, I16, I32, Value
 from tests.support.reference import new_team
 
 # Where the CPU lacks a target, its tiles and layouts still run on AVX2, with the missing instructions spelled out.
-_HALF_AS_WIDE = {AVX512.shuffle: AVX2.shuffle, AVX512.high_words: AVX2.high_words}
 _call = VectorCode.call
 # AVX-VNNI differs from AVX2 in one instruction, which AVX-512 has too.
 _PARAMETERS = [
@@ -16,35 +16,45 @@ _PARAMETERS = [
 ]
 
 
-def _permuted(code, table, indices):
-    """Through memory, in a loop, which compiles far faster than shuffles by a variable do."""
-    if not hasattr(code, "permute_memory"):
-        code.permute_memory = code.escaped(I16, 64)
-    entries, places = code.permute_memory, code.permute_memory + 32
-    entries.store(table)
-    places.store(indices)
-    with code.loop(0, 32) as lane:
-        places[lane] = entries[places[lane] & 31]
-    return places.load(32)
+def _byte_quads(total, unsigned, signed):
+    products = unsigned.to(I32, signed=False) * signed.to(I32)
+    return sum((products.shuffle(range(first, products.lanes, 4)) for first in range(4)), total)
+
+
+def _high_words(left, right):
+    return (left.to(I32, signed=False) * right.to(I32, signed=False)).shifted_down(16).to(I16)
+
+
+def _picked(table, indices):
+    result = table
+    for lane in range(indices.lanes):
+        result = result.new(table.code.builder.insert_element(result.ir, table.lane(indices.lane(lane)).ir, I32(lane)))
+    return result
+
+
+_MEANINGS = {
+    AVX512.byte_quads: _byte_quads,
+    AVX_VNNI.byte_quads: _byte_quads,
+    AVX512.high_words: _high_words,
+    AVX512.permute: lambda table, indices: _picked(table, indices & 31),
+    AVX512.shuffle: lambda table, indices: _picked(table, indices & 15 | table.code.constant(I8, range(64)) & 48),
+}
 
 
 def _spelled_out(code, name, result, *arguments):
-    if code.target in TARGETS:
+    """A missing instruction becomes a function of the same module, since inlining it would compile very slowly."""
+    if code.target in TARGETS or name not in _MEANINGS:
         return _call(code, name, result, *arguments)
-    if name == code.target.byte_quads:
-        total, unsigned, signed = arguments
-        pairs = unsigned.to(I32, signed=False) * signed.to(I32)
-        return sum((pairs.shuffle(range(first, pairs.lanes, 4)) for first in range(4)), total)
-    if name == code.target.permute:
-        return _permuted(code, *arguments)
-    if name not in _HALF_AS_WIDE:
-        return _call(code, name, result, *arguments)
-    half = type(result)(result.element, result.count // 2)
-    low, high = (
-        _call(code, _HALF_AS_WIDE[name], half, *(value.shuffle(lanes) for value in arguments))
-        for lanes in (range(half.count), range(half.count, result.count))
-    )
-    return low.shuffle(range(result.count), high)
+    own_name = name.replace(".", "_")
+    if own_name not in code.module.globals:
+        function = ir.Function(code.module, ir.FunctionType(result, [one.ir.type for one in arguments]), own_name)
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        function.attributes.add("nounwind")
+        caller, code.builder = code.builder, ir.IRBuilder(function.append_basic_block())
+        code.builder.ret(_MEANINGS[name](*(Value(code, one) for one in function.args)).ir)
+        code.builder = caller
+    return _call(code, own_name, result, *arguments)
 
 
 @pytest.fixture(scope="session", params=_PARAMETERS, ids=lambda target: target.name)

@@ -46,8 +46,8 @@ def test_exp(team):
     np.testing.assert_array_equal(apply(team, 2, edges, np.float32), [0, 0, 0, 1, np.nan, 1, 1, 1])
 
 
-# For each target: its look-up, its product of bytes, and a vector's store to the stack.
-X86_SPILL = r"vmovdq\w+\s+%.mm\d+, .*\(%r[sb]p"
+# For each target: its look-up, its product of bytes, and the spill of a vector.
+X86_SPILL = r"vmov\w+\s+%.mm\d+, .*Spill"
 INSTRUCTIONS = {
     AVX512: (r"vpermw\s.*%zmm", r"vpdpbusd\s.*%zmm", X86_SPILL),
     AVX_VNNI: (r"vpshufb\s.*%ymm", r"\{vex\}\s+vpdpbusd\s.*%ymm", X86_SPILL),
