@@ -82,7 +82,8 @@ def rates(
     model: Path, threads: int, prompt: int, generate: int, device: str = "cpu", *more: object
 ) -> tuple[float, float]:
     """Tokens a second for a prompt and for generation, by llama-bench."""
-    sizes = "-p", prompt, "-n", generate, "-r", 1 if device == "cpu" else 5
+    # On the CPU, as for Prism, there is no warm-up: it would run the whole prompt again.
+    sizes = "-p", prompt, "-n", generate, *(("-r", 1, "--no-warmup") if device == "cpu" else ("-r", 5))
     tests = json.loads(_output("llama-bench", device, "-m", model, "-t", threads, *sizes, "-o", "json", *more))
     return tests[0]["avg_ts"], tests[1]["avg_ts"]
 

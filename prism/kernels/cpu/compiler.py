@@ -78,6 +78,7 @@ class Compiler:
 
     def assembly(self, kernel: Kernel) -> str:
         """The kernel's assembly listing, for inspection."""
+        self._machine.set_asm_verbosity(True)  # so that comments mark the spills
         return str(self._machine.emit_assembly(self._module(kernel)))
 
     def address(self, kernel: Kernel) -> int:
