@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import math
 import statistics
 import textwrap
 import time
@@ -10,8 +9,7 @@ import time
 import cyclopts
 
 import prism
-from bench.speed import SMOLLM, find_model, model_file
-from tests.support.reference import load
+from bench.speed import SMOLLM, find_model
 
 NOTE = (
     "The harbour at Skarvik freezes over in late November, and stays closed until the middle of March. During those "
@@ -57,17 +55,6 @@ async def compare(model: str, cases: list[tuple[str, str, int, dict]], rounds: i
             print(f"| {title} | {off:.0f} | {on:.0f} | {ratio:.2f}x | {accepted} of {drafted} |", flush=True)
 
 
-def checking(model: str) -> None:
-    sequence = load(model_file(model), context=256)
-    sequence.forward([100] * 128, 0, lambda: 2, logits=False)
-    best = dict.fromkeys((1, 2, 4, 8), math.inf)
-    for count in list(best) * 12:
-        began = time.perf_counter()
-        sequence.check([100] * count, 128, lambda: 2)
-        best[count] = min(best[count], time.perf_counter() - began)
-    print(f"| `{model}` | {1000 * best[1]:.1f} ms | {' | '.join(f'{best[n] / best[1]:.2f}' for n in (2, 4, 8))} |")
-
-
 def main(*, rounds: int = 5) -> None:
     print("| Task | Off | Auto | Ratio | Guesses kept |\n|---|---|---|---|---|")
     cases = [(title, question, 1, {"temperature": 0, "max_tokens": 128}) for title, question in TASKS.items()]
@@ -79,9 +66,6 @@ def main(*, rounds: int = 5) -> None:
     noise = {"max_tokens": 32, "temperature": 3, "ignore_eos": True}
     cases = [(f"`1.7B:Q1_0`, no repeats, {count} at once", "Hi", count, noise) for count in (1, 8)]
     asyncio.run(compare(find_model("1.7B:Q1_0"), cases, rounds))
-    print("\n| Model | One token | 2 | 4 | 8 |\n|---|---|---|---|---|")
-    for kind in ("Q1_0", "PQ2_0", "Q4_K_M", "Q8_0"):
-        checking(f"1.7B:{kind}")
 
 
 if __name__ == "__main__":
