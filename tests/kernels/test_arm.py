@@ -16,9 +16,9 @@ def test_the_dot_product_is_used_only_where_the_cpu_has_it():
 @pytest.mark.parametrize(
     "chosen",
     [
-        "neon and test_any_rows and (Q1_0 or PTQ1_0 or Q8_0 or Q4_K or Q6_K or IQ4_NL or BF16)",
-        "neon and (vocabulary or (overflow and (Q1_0 or Q8_0 or Q6_K)) or (seven and q8))",
-        "portable and test_any_rows and (Q8_0 or Q4_0)",
+        "neon and test_any_rows and (Q1_0 or PTQ1_0 or Q8_0 or Q4_K or Q6_K or IQ4_NL or IQ2_XXS or BF16)",
+        "neon and (vocabulary or (overflow and (Q1_0 or Q8_0 or Q6_K)) or (seven and q8) or (exact and PTQ1_0))",
+        "portable and test_any_rows and (Q8_0 or Q4_K)",
     ],
 )
 def test_the_kernels(chosen):

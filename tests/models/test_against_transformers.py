@@ -30,7 +30,7 @@ def check_close_to_float32(logits):
         tokens, likeliest, expected = fixture["tokens"].tolist(), fixture["likeliest"], np.exp(fixture["chances"])
     found = np.exp(np.take_along_axis(log_softmax(logits(tokens)), likeliest.astype(int), 1))
     expected, found = (np.column_stack([top, np.maximum(1e-7, 1 - top.sum(1))]) for top in (expected, found))
-    # Over the whole vocabulary llama.cpp has 0.00425 on these tokens (bench/accuracy.py). Lumping the tail gives less.
+    # Over the whole vocabulary llama.cpp has 0.00425 on these tokens. Lumping the tail gives less.
     assert (expected * np.log(expected / found)).sum(1).mean() < 0.00425
     assert (found[:, :-1].argmax(1) == 0).mean() > 0.93
 

@@ -144,16 +144,8 @@ class CpuLowering:
         match op:
             case ops.Embed():
                 kernel = Kernel(products.embed, (self._store.layout(op.table),))
-                self._add_rowwise(
-                    op,
-                    kernel,
-                    (
-                        address(op.table),
-                        self._frame.ids.ctypes.data,
-                        *rows(op.out),
-                        self._store.stored(op.table).groups,
-                    ),
-                )
+                groups = self._store.stored(op.table).groups
+                self._add_rowwise(op, kernel, (address(op.table), self._frame.ids.ctypes.data, *rows(op.out), groups))
             case ops.Given():
                 pass
             case ops.Join():
@@ -204,9 +196,8 @@ class CpuLowering:
             self._prepared[packing] = x, batch
             shares = self._row_shares(x)
             arguments = *self._rows(x), *prepared_rows, self._groups(x.width, matrix), shares
-            self._add(
-                Step(Kernel(products.prepare, (packing, batch)), arguments, shares, unit=_unit(x)), [x], [packing]
-            )
+            kernel = Kernel(products.prepare, (packing, batch))
+            self._add(Step(kernel, arguments, shares, unit=_unit(x)), [x], [packing])
         return packing, *prepared_rows
 
     def _tiles(self, packing: PanelLayout) -> tuple[int, ...]:
@@ -227,9 +218,8 @@ class CpuLowering:
         addresses = store.address(matrix), *x, store.address(op.bias), *residual, *self._rows(op.out)
         kernel = Kernel(products.multiply, (packing, tiles, batch))
         span = batch.span if batch else products.SPAN
-        step = Step(
-            kernel, (*addresses, groups, panels, *division, self._threads), division.shares, span, _unit(op.out)
-        )
+        sizes = groups, panels, *division, self._threads
+        step = Step(kernel, (*addresses, *sizes), division.shares, span, _unit(op.out))
         self._add(step, [source, op.residual], [op.out])
 
     def _expert_product(self, op: ops.ExpertProduct) -> None:

@@ -91,6 +91,7 @@ class CpuProgram:
         )
 
     def _measure(self) -> None:
+        """The sizes can shrink when the weights are loaded."""
         self.weight_bytes = self.store.size
         self.bytes_read = self.passes.plan.bytes_read(self.store.size_of)
 

@@ -57,6 +57,7 @@ class _UnpackedRows:
         return self._load(self._minimum(part)).view(F32)
 
     def write_unpack(self, code: CpuCode, packed: PackedRows) -> None:
+        """Store what `packed` gives."""
         coding = self.dots.coding
         if self.dots.has_integer_factors:
             self.first.store(packed.scale())
@@ -97,7 +98,7 @@ class UnpackingKernel(BlockedKernel):
     @property
     @override
     def least(self) -> int:
-        return 9
+        return 13 if self.dots.takes_words else 9
 
     @property
     @override
@@ -117,7 +118,7 @@ class UnpackingKernel(BlockedKernel):
         dots = self.dots
         group_bytes = self.layout.group_bytes
         block = _COLUMNS // dots.coding.group
-        tiles = (8, 4, 2, 1) if code.target.registers == 32 else (6, 4, 2, 1)
+        tiles = (8, 4, 2, 1) if code.target.registers == 32 else (6, 4, 3, 2, 1)
         totals = self.write_zeroed_totals(code, share)
         strip_bytes = _UnpackedRows.size(dots)
         buffer = code.escaped(I8, block * STRIPS * strip_bytes)
