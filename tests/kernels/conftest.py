@@ -9,10 +9,8 @@ from tests.support.reference import new_team
 
 # Where the CPU lacks a target, its tiles and layouts still run on AVX2, with the missing instructions spelled out.
 _call = VectorCode.call
-# AVX-VNNI differs from AVX2 in one instruction, which AVX-512 has too.
 _PARAMETERS = [
-    pytest.param(target, marks=[pytest.mark.slow] * (target is AVX_VNNI and target not in supported_targets()))
-    for target in TARGETS
+    pytest.param(target, marks=[pytest.mark.slow] * (target not in supported_targets())) for target in TARGETS
 ]
 
 
