@@ -44,4 +44,5 @@ def test_each_reads_what_the_other_writes(name, tmp_path):
         by_prism, by_peer = (
             logits[:, : exact.shape[1]] for logits in (all_logits(load(path), PROMPT), peer_logits(path, PROMPT))
         )
-        assert 0.8 < typical_error(by_prism, exact) / typical_error(by_peer, exact) < 1.25
+        least = 0.55 if path == ours[0] else 0.8  # on AVX2, Q8_0 has 16-bit activations, where llama.cpp has 8
+        assert least < typical_error(by_prism, exact) / typical_error(by_peer, exact) < 1.25
